@@ -14,7 +14,6 @@ import reward
 import sample
 from support.metrics import say
 from support.models.prompts import chat_encoder
-from support.models.prompts import chat_frame as chat_frame
 from support.synthesis import client
 from support.training import ranks
 

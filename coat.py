@@ -19,10 +19,7 @@ from support.data.responses import Response
 from support.errors import UserError
 from support.grading import last_box
 from support.models import prompts
-from support.models.tokenizer import END_TOKENS as END_TOKENS
-from support.models.tokenizer import MARKER as MARKER
-from support.models.tokenizer import PLACE as PLACE
-from support.models.tokenizer import BaseTokenizer, read_files
+from support.models.tokenizer import MARKER, PLACE, BaseTokenizer, read_files
 from support.settings import Common
 from support.synthesis.steps import split_solution
 

@@ -55,7 +55,6 @@ def _with_reply(verdict: Verdict, reply: str) -> Verdict:
 # A language model as the critic
 
 _DEFAULT = instructions.DEFAULT["critic"]  # the texts are in recipes/synthesis/instructions.toml
-ROLE, EARLIER, VERIFY, DIAGNOSE = (_DEFAULT[key] for key in ("role", "earlier", "verify", "diagnose"))
 TELLS = re.compile(
     r"\b(?:the|my|these|those) notes\b|\bground[- ]truth\b|\banswer key\b"
     r"|\b(?:reference|gold|official|provided|given|model|expected) (?:solution|answer)"

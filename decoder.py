@@ -16,7 +16,7 @@ import model
 from model import Architecture, Transformer
 from support.errors import memory_advice
 from support.fast import cpu, cpu_attention, cuda_graphs, fallback, flash
-from support.fast.prepacked import PACK_FROM, Linear, cpu_linear, linear, packed_linear, plain_linear  # noqa: F401
+from support.fast.prepacked import Linear, linear
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (B, T, H * E)
 Read = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, a layer's cached keys, its values) -> (B, 1, H * E)

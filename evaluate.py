@@ -28,10 +28,7 @@ from support.errors import UserError
 from support.grading import boxes, final_answer, same_answer
 from support.metrics import mean, wilson_interval
 from support.outputs import atomic, runs
-from support.outputs.tables import MATHS as MATHS
-from support.outputs.tables import PAPER_MODELS as PAPER_MODELS
 from support.outputs.tables import results_table
-from support.outputs.tables import table_row as table_row
 from support.settings import FREE, Count, Input, NonNegative, require
 from support.training import ranks
 

@@ -24,10 +24,13 @@ from support.fast import cpu, fallback
 from support.fast.layers import Linear, RMSNorm, causal_attention, linear
 from support.fast.packing import Packing, pack_rows
 from support.models import hub, lora
-from support.models.architecture import FAMILIES as FAMILIES
-from support.models.architecture import LLAMA3_ROPE as LLAMA3_ROPE
-from support.models.architecture import Architecture, config_of, read_architecture, stretch
-from support.models.weights import TABLES, as_stored, open_weights, standardisation, whole_weights  # noqa: F401
+from support.models.architecture import (
+    Architecture,
+    config_of,
+    read_architecture,
+    stretch,
+)
+from support.models.weights import as_stored, open_weights, standardisation, whole_weights
 from support.outputs import atomic
 from support.training import ranks
 

@@ -15,7 +15,7 @@ from torch import Tensor
 import coat
 import sample
 from decoder import Decoder
-from rae import START_KINDS, read_starts, reflect_status, start_ids  # noqa: F401 (released here)
+from rae import START_KINDS, reflect_status, start_ids
 from support.data.formats import data_name
 from support.data.problems import Problem
 from support.data.responses import Response, checker, count_over_limit

@@ -77,7 +77,6 @@ class Sample:
         return len(self.prompt) + len(self.ids) - 1
 
 
-Row = Sample  # its released name
 _Live = tuple[Sample, list[float]]  # a row in a slot, with its random numbers
 
 

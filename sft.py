@@ -23,6 +23,7 @@ from support.data import overlap
 from support.data.problems import Problem, read_problems
 from support.errors import UserError
 from support.models import prompts
+from support.models.tokenizer import END_TOKENS
 from support.outputs import runs
 from support.settings import FREE, Count, Inputs, Positive, Training, Whole, require
 from support.training import batches, checkpoint, optimize, ranks
@@ -51,7 +52,7 @@ def to_example(row: Problem, tokenizer: coat.Tokenizer) -> Example:
             f"{row.where}: nothing to learn from: it needs a response, or a solution and an answer"
         )
     prefix = tokenizer.encode_response(coat.prefix_of(row, response), row.extra.get("prefix_ids"))
-    for end in coat.END_TOKENS:  # some files spell out the end of the turn
+    for end in END_TOKENS:  # some files spell out the end of the turn
         response = response.rstrip().removesuffix(end) if response.rstrip().endswith(end) else response
     prompt = tokenizer.encode_prompt(coat.problem_text(row))
     ids = tokenizer.encode_response(response, row.extra.get("response_ids"))

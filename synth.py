@@ -52,8 +52,6 @@ OPENINGS = {
     "wrong": ("Wait.", "Hold on.", "That cannot be right.", "I see a mistake."),
     "hint": ("Another way.", "New plan.", "Let me start that again.", "Here is a better idea."),
 }
-CARRY_ON = instructions.DEFAULT["generator"]["carry_on"]  # see recipes/synthesis/instructions.toml
-AFTER_VERIFYING, AFTER_AN_ERROR = (instructions.DEFAULT[key] for key in ("after_verifying", "after_an_error"))
 BOXED = {"form": "in \\boxed{}", "shown": "\\boxed{47}"}
 AS_ASKED = {"form": "in the form that the problem asks for", "shown": "47"}
 BOLD_LABEL = re.compile(r"^([-#* \t]*?)(\*\*?|__)(Step[ \t]*\d*(?:[:.].*?)?)\2", re.MULTILINE)

@@ -106,7 +106,9 @@ def toy_stages(folder: Path, device: str) -> dict[str, stages.Stage]:
     recipe = read_recipe(str(stages.ROOT / "recipes" / "toy.toml"))
     names = ("toy", "synth", "sft", "ppo", "evaluate")
     recipe = stages.read_tables({name: recipe[name] for name in names}, SIZES[device].toy.split(), "toy.toml")
-    planned = stages.plan(recipe, stages.Settings(out=str(folder), device=device, precision="bf16"))
+    planned = stages.pipeline_stages(
+        recipe, stages.Settings(out=str(folder), device=device, precision="bf16")
+    )
     return {stage.name: stage for stage in planned}
 
 

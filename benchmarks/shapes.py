@@ -13,6 +13,7 @@ from torch import Tensor
 import coat
 import model
 from support.models import hub
+from support.models.weights import TABLES
 from support.outputs import atomic
 
 END = "<|endoftext|>"
@@ -65,7 +66,7 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int, device: 
 
     def weight(name: str, size: torch.Size) -> Tensor:
         values = torch.randn(size, generator=generator, device=device)
-        if name in model.TABLES:
+        if name in TABLES:
             values[:, 0] = 1
             values[tokenizer.eos_id, 0] += math.log(tokenizer.size / (mean_length - 1))
         elif name == "model.norm.weight":

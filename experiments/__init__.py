@@ -2,5 +2,3 @@
 
 The packages beside them hold what the commands are built from.
 """
-
-import support as support  # which keeps the released paths of our modules importable

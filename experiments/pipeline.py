@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import coat
-import evaluate
 import sample
 from experiments import report
 from experiments.workflow import folders, stages
@@ -29,6 +28,7 @@ from support.errors import UserError, visible
 from support.metrics import table
 from support.models import hub, prompts
 from support.outputs import atomic, fingerprints, runs
+from support.outputs.tables import table_row
 from support.settings import Common, read_recipe, require
 from support.synthesis import client, instructions
 
@@ -85,7 +85,7 @@ def summary(results: dict[str, Any]) -> str:
     return table(
         [
             {"model": name}
-            | evaluate.table_row(data, figures)
+            | table_row(data, figures)
             | ({"greedy": f"{figures['greedy']['accuracy']:.1%}"} if "greedy" in figures else {})
             for name, by_data in results.items()
             for data, figures in by_data.items()

@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import coat
-import evaluate
 from experiments.pages import charts, versus, walkthrough
 from experiments.pages.answers import Section, answer_html, grid, problem_html, rollout_html, table
 from experiments.pages.charts import Point, chart, curves, escape
@@ -29,6 +28,7 @@ from support import cli, metrics
 from support.errors import UserError, visible
 from support.outputs import atomic
 from support.outputs.runs import refuse_reserved
+from support.outputs.tables import table_row
 from support.settings import NonNegative, Several, require
 
 MODELS, TRAINED, POINTS = folders.MODELS, folders.TRAINED, charts.POINTS
@@ -233,7 +233,7 @@ def sections(run: Run) -> Iterable[Section]:
         return grid(panel for data, models in run.results.items() for panel in draw(data, models))
 
     figures = [
-        {"model": name} | evaluate.table_row(data, result)
+        {"model": name} | table_row(data, result)
         for data, models in run.results.items()
         for name, result in models.items()
     ]

@@ -155,7 +155,7 @@ def search_steps(
         trees.mcts(roots, expand, settings.samples, settings.exploration)
     responses = []
     for (number, problem), best in zip(numbered, map(trees.best_solution, roots), strict=True):
-        row = sample.Row(prompts[number], (), 0, best.ids, finished=best.finished)
+        row = sample.Sample(prompts[number], (), 0, best.ids, finished=best.finished)
         responses.append(replace(sample.grade(row, problem, tokenizer, check), tokens=spent[number]))
     return responses
 

@@ -2,9 +2,3 @@
 
 The modules in this folder serve every script: settings, errors, progress, signals and users' functions.
 """
-
-import sys
-
-from support import old_names
-
-sys.meta_path.append(old_names.Finder())

@@ -11,9 +11,9 @@ from pathlib import Path
 import evaluate
 from experiments.pages.answers import Section, answer_html, grid, problem_html, table
 from experiments.pages.charts import Point, chart, curves, escape
-from experiments.workflow.folders import HEALTH, Row, Run, read_log
-from experiments.workflow.folders import settings_in as settings_in
+from experiments.workflow.folders import HEALTH, Row, Run, read_log, settings_in
 from support.metrics import mean
+from support.outputs.tables import table_row
 
 MAIN = {
     "accuracy_plain": ("Accuracy from problems", "accuracy"),
@@ -198,7 +198,7 @@ def sections(runs: Sequence[Run], paired: Sequence[Pairing]) -> Iterator[Section
     note = "This covers the stages that several runs have. A setting that a run did not record is null."
     yield "Settings that differ", note, table(differing) or "<p>None.</p>"
     figures = [
-        {"model": evaluations(run, label)[model][0]} | evaluate.table_row(data, result)
+        {"model": evaluations(run, label)[model][0]} | table_row(data, result)
         for run, label in zip(runs, labels(runs), strict=True)
         for data, models in run.results.items()
         for model, result in models.items()

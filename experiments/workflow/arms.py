@@ -18,7 +18,7 @@ from typing import Any
 from experiments.workflow import stages
 from experiments.workflow.stages import Stage, Tables
 from support.errors import UserError, nearest
-from support.outputs import runs
+from support.outputs import fingerprints
 from support.settings import FREE, INPUT, Positive, convert, from_table, marked, read_recipe
 
 OWN_KEYS = ("result", "against", "skip", "scale", "pipeline")
@@ -90,7 +90,7 @@ def overlay(recipe: Tables, arm: Arm) -> Tables:
 
 @functools.cache
 def fingerprint(name: str) -> Any:
-    return runs.fingerprint(name)  # once, though every arm and seed asks
+    return fingerprints.fingerprint(name)  # once, though every arm and seed asks
 
 
 def stage_folder(out: Path, table: str, values: dict[str, Any]) -> Path:
@@ -131,6 +131,3 @@ def arm_stages(recipe: Tables, arm: Arm, settings: stages.Settings) -> list[Stag
             f"arm {arm.name}: {settings.config} has no stage that gives its result, {arm.result}; see --only"
         )
     return needed
-
-
-plan = arm_stages  # its released name

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.data.fields import Row as Row
+from support.data.fields import Row
 from support.errors import UserError
 from support.models import hub
 

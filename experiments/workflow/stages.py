@@ -312,6 +312,3 @@ def pipeline_stages(tables: Tables, settings: Settings, place: Place | None = No
         as_evaluated.pop("temperature", None)
     add("search", **as_evaluated | {"model": tuned, "data": test})
     return planner.stages
-
-
-plan = pipeline_stages  # its released name

@@ -17,7 +17,6 @@ PASSAGES = ("passage", "article", "context")  # the text that a question is abou
 KNOWN = {*PROBLEMS, *ANSWERS, *SOLUTIONS, "response", "premises", "conclusion"}
 # What the stages add to a problem. Here they are only names: each stage's reader interprets its own.
 VERBATIM = ("response", "prefix")  # a model's text, or its prefilled start: spaces count, and it may be empty
-VARIANT = VERBATIM  # what tells the rows of one problem apart, with any `statuses`
 ADDED = (*VERBATIM, "response_ids", "prefix_ids", "query", "finished", "tokens", "data")
 SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; no tokenizer takes it
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from support.data import columns
 from support.data.columns import REPLACED
-from support.data.columns import chosen as chosen
 from support.data.fields import (
     ADDED,
     ANSWERS,

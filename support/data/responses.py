@@ -15,6 +15,7 @@ from support.grading import is_correct, judge
 from support.training import ranks
 
 Check = Callable[[str, Problem], float]  # a bool, or a score from 0 to 1 of which only 1 is right
+Review = Callable[[str, Problem], tuple[float, str]]  # that score, and the reason for it, which may be empty
 
 
 class VerifierError(UserError):
@@ -34,17 +35,17 @@ def takes_row(function: Callable[..., Any]) -> bool:
     return True
 
 
-def checker(verifier: str = "") -> Check:
-    """The built-in grading rule, or the user's `module:name`."""
+def reviewer(verifier: str = "") -> Review:
+    """The built-in grading rule, or the user's `module:name`, which may give a reason beside its score."""
     if not verifier:
-        return lambda text, problem: is_correct(text, problem.answer, problem.grading)
+        return lambda text, problem: (is_correct(text, problem.answer, problem.grading), "")
     function, name = plugins.load_function(verifier, "--verifier"), f"--verifier {verifier}"
     try:
         with_row = takes_row(function)
     except TypeError:
         raise UserError(f"{name} must take two arguments, (response, answer), or those and row") from None
 
-    def check(text: str, problem: Problem) -> float:
+    def review(text: str, problem: Problem) -> tuple[float, str]:
         row = [copy.deepcopy(problem.fields or problem.row())] if with_row else []  # it may be changed
         try:
             with plugins.time_limit():
@@ -53,16 +54,21 @@ def checker(verifier: str = "") -> Check:
             raise VerifierError(f"{name} gave no verdict on {problem.where} {error}") from None
         except (Exception, SystemExit) as error:  # the function is the user's code, and may raise anything
             raise VerifierError(f"{name} raised {error!r} on {problem.where}") from None
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # from a tuple, an array, a tensor
-            if verdict in (True, False):
-                return bool(verdict)
-            if 0 < verdict < 1:
-                return float(verdict)
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # from a list, an array, a tensor
+            score, reason = verdict if isinstance(verdict, tuple) else (verdict, None)
+            if isinstance(reason, str | None) and 0 <= score <= 1:
+                return bool(score) if score in (0, 1) else float(score), reason or ""
         raise VerifierError(
-            f"{name} must return true or false, or a score from 0 to 1, not {verdict!r:.60} ({problem.where})"
+            f"{name} must return true or false, or a score from 0 to 1, alone or as (score, reason), "
+            f"not {verdict!r:.60} ({problem.where})"
         )
 
-    return check
+    return review
+
+
+def checker(verifier: str = "") -> Check:
+    review = reviewer(verifier)
+    return lambda text, problem: review(text, problem)[0]
 
 
 @dataclass(slots=True)
@@ -116,10 +122,6 @@ def ungraded(problem: Problem) -> Response:
         raise UserError(f"{problem.where}: tokens must be a count, not {tokens!r}")
     ended, count = finished in ("true", "1"), None if tokens is None else int(tokens)
     return Response(problem, text, ended, False, count, problem.extra.get("response_ids"))
-
-
-def to_response(problem: Problem, check: Check) -> Response:
-    return ungraded(problem).graded(check)
 
 
 def grade_all(responses: Sequence[Response], check: Check) -> list[Response]:

@@ -4,7 +4,6 @@ Rows that begin alike (the prompt's opening, a problem sampled several times) ha
 there. Everything but attention works token by token, so it runs on each distinct token once.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -47,17 +46,3 @@ def pack_rows(ids: Tensor, wanted: Tensor) -> Packing:
     owned = needed & (owners == rows)
     numbers = owned.flatten().cumsum(dim=0).view(B, T) - 1
     return Packing(owned.flatten().nonzero()[:, 0], numbers.gather(0, owners))
-
-
-def plain_plan(ids: Tensor, wanted: Tensor) -> Packing:
-    """Every position is a token of its own."""
-    every = torch.arange(ids.numel(), device=ids.device)
-    return Packing(every, every.view(ids.shape))
-
-
-plan = pack_rows  # its released name
-
-
-def planner(device: torch.device) -> Callable[[Tensor, Tensor], Packing]:
-    """Released, and unused: `plan` is the same on every device."""
-    return plan

@@ -11,7 +11,6 @@ from support.fast import cpu, fallback
 from support.fast.layers import ONEDNN_FROM
 
 Linear = Callable[[Tensor], Tensor]
-PACK_FROM = ONEDNN_FROM
 
 
 def plain_linear(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -35,6 +34,6 @@ def cpu_linear() -> Callable[[Tensor, Tensor | None], Linear]:
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """x -> x W' + b"""
     suits = (
-        weight.is_cpu and weight.numel() >= PACK_FROM and (weight.dtype == torch.float32 or cpu.has_bf16())
+        weight.is_cpu and weight.numel() >= ONEDNN_FROM and (weight.dtype == torch.float32 or cpu.has_bf16())
     )
     return (cpu_linear() if suits and torch.backends.mkldnn.is_available() else plain_linear)(weight, bias)

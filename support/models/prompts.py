@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from support.errors import UserError
 from support.metrics import say
 from support.models import chat_templates, hub
-from support.models.chat_templates import refuse as refuse
 from support.models.tokenizer import MARKER, PLACE, VERIFIER, BaseTokenizer
 from support.settings import Common
 from support.training import ranks

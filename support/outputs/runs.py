@@ -22,7 +22,6 @@ from support.errors import UserError
 from support.metrics import Progress, say
 from support.models import hub
 from support.outputs import atomic, fingerprints
-from support.outputs.fingerprints import fingerprint as fingerprint
 from support.settings import FREE, INPUT, Training, flag, marked
 from support.training import checkpoint_files, ranks
 

@@ -24,7 +24,6 @@ from support.metrics import Progress, peak_memory_gb, say
 from support.models import hub
 from support.outputs import atomic, runs
 from support.settings import Training
-from support.signals import GRACE as GRACE
 from support.signals import deferred_signals
 from support.training import checkpoint_files, dashboards, ranks
 from support.training.checkpoint_files import CHECKSUMS, checksum, saved_steps

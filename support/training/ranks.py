@@ -17,7 +17,6 @@ from torch import Tensor
 
 from support.errors import RunError, UserError
 from support.fast import cpu
-from support.retired.sharding import shard as shard
 from support.settings import Common, Positive, convert
 
 A = TypeVar("A")

@@ -24,7 +24,7 @@ import sample
 import sft
 from support import plugins
 from support.data.problems import Problem
-from support.data.responses import Response, checker, grade_all, to_response
+from support.data.responses import Response, checker, grade_all, ungraded
 from support.training import ranks
 from tests.fixtures.chats import PLAIN, update_json
 from tests.fixtures.helpers import flags, refusal
@@ -147,7 +147,9 @@ def ends_right(response, answer):
 )
 def test_self_correction_is_measured_through_the_verifier(text, expected):
     check = checker("tests.docs.test_tasks:ends_right")
-    assert evaluate.flip(to_response(Problem("q", "1", extra={"response": text}), check), check) == expected
+    assert (
+        evaluate.flip(ungraded(Problem("q", "1", extra={"response": text})).graded(check), check) == expected
+    )
 
 
 def test_partial_credit_is_reported_and_rewarded_but_is_not_right(tmp_path, capsys):
@@ -197,7 +199,7 @@ def test_a_rollouts_prefix_stays_with_it_and_rejoins_its_response(tuned, tmp_pat
     assert read_jsonl(tmp_path / "out" / "responses.jsonl")[0].items() >= row.items()
     tokenizer, problem = coat.load_tokenizer(tuned), Problem("q", "1", extra=row)
     whole = row["prefix"] + row["response"]
-    assert tokenizer.decode(tokenizer.encode_whole(to_response(problem, checker()))) == whole
+    assert tokenizer.decode(tokenizer.encode_whole(ungraded(problem).graded(checker()))) == whole
     assert tokenizer.decode(sft.to_example(problem, tokenizer).response) == whole
     sampled_afresh = Response(problem, "Other.", True, False)
     assert tokenizer.decode(tokenizer.encode_whole(sampled_afresh)) == "Other."

@@ -105,9 +105,9 @@ def needs(stage, planned, ranks):
 def too_large(recipe, *words, gb=80):
     """The stages that do not fit, in the recipe and in the ablations of it, with their GB."""
     tables, chosen = read(recipe, "--device", "cuda", *words)
-    plans = [stages.plan(tables, chosen)]
+    plans = [stages.pipeline_stages(tables, chosen)]
     if chosen.small:
-        plans += [arms.plan(tables, arm, chosen) for arm in ARMS.values()]
+        plans += [arms.arm_stages(tables, arm, chosen) for arm in ARMS.values()]
     found = [(s.name, needs(s, planned, chosen.ranks) / 1e9) for planned in plans for s in planned]
     return {name: round(size) for name, size in found if size > gb}
 
@@ -117,7 +117,7 @@ def test_every_stage_fits_its_gpu_and_ppo_is_validated_on_held_out_problems(reci
     assert len(RECIPES) >= 4 and too_large(recipe) == {}
     for changes in re.findall(r"^# +(--set .*)", recipe.read_text(), re.M):  # those that a comment offers
         assert too_large(recipe, *changes.split()) == {}
-    first, *rest = stages.plan(*read(recipe))
+    first, *rest = stages.pipeline_stages(*read(recipe))
     assert first.table == "split" and not any(set(first.values["data"]) & set(s.values["data"]) for s in rest)
     for values in (stage.values for stage in rest if stage.table.endswith("ppo")):
         assert values["eval_data"] == (str(split.validation_file(first.values["out"])),)

@@ -142,7 +142,7 @@ def test_a_scorer_steers_steps_that_have_no_action_tokens(base, method, monkeypa
             end = tokenizer.eos_id if len(prompt) == start + 4 else tokenizer.plain("\n")[0]
             assert end in stop_ids
             groups.append(
-                [sample.Row(prompt, (), 9, [*tokenizer.plain(str(d)), end]) for d in digits.tolist()]
+                [sample.Sample(prompt, (), 9, [*tokenizer.plain(str(d)), end]) for d in digits.tolist()]
             )
             generated.append(digits.tolist())
         return groups
@@ -173,7 +173,7 @@ def test_mcts_goes_on_past_an_ending_that_only_the_value_model_likes(base, monke
 
     def generate(_, prompts, *__):
         first, second = [[*plain("1"), end], plain("\n")], [[*plain("2"), end]]
-        return [[sample.Row(p, (), 9, ids) for ids in (second if p[start:] else first)] for p in prompts]
+        return [[sample.Sample(p, (), 9, ids) for ids in (second if p[start:] else first)] for p in prompts]
 
     def likes(digit):
         return lambda rows: [

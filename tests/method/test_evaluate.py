@@ -18,7 +18,8 @@ import sample
 import sft
 from support import metrics
 from support.data.problems import Problem
-from support.data.responses import checker, to_response
+from support.data.responses import checker, ungraded
+from support.outputs.tables import table_row
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, shared, write_jsonl
 
@@ -62,7 +63,7 @@ def answering(*answers):
     ],
 )
 def test_a_flip_needs_a_finished_response_that_reflects_and_changes_its_answer(text, finished, expected):
-    response = to_response(Problem("q", "1", extra={"response": text, "finished": finished}), checker())
+    response = ungraded(Problem("q", "1", extra={"response": text, "finished": finished})).graded(checker())
     assert evaluate.flip(response, checker()) == expected
 
 
@@ -247,7 +248,7 @@ def test_kept_responses_are_used_only_for_their_own_problems(tuned, tmp_path, mo
 def test_results_without_a_mean_score_still_make_a_table(grade):
     result, _ = grade([{"answer": "1", "response": answering(1)}])
     older = {key: value for key, value in result.items() if key != "mean_score"}
-    assert evaluate.table_row("mine", older) == evaluate.table_row("mine", result)
+    assert table_row("mine", older) == table_row("mine", result)
 
 
 def test_overlap_is_found_in_a_row_that_holds_a_whole_prompt(tuned, tmp_path, capsys):

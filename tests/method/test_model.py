@@ -17,6 +17,7 @@ import decoder
 import model
 from support.errors import UserError
 from support.models import hub
+from support.models.weights import TABLES
 from support.training import batches
 from tests.fixtures import tiny
 from tests.fixtures.oracles import write_with_transformers
@@ -403,7 +404,7 @@ def test_hub_name_fetches_no_pickle_and_shows_progress_for_weights_alone(base, m
 def test_new_tokens_get_rows_and_no_table_shrinks(tmp_path, spare_rows):
     folder = tiny.write_model(tmp_path / "in", "qwen2", spare_rows=spare_rows)
     known = coat.load_tokenizer(folder).size
-    edit_tensors(folder, lambda tensors: [tensors[name][known:].fill_(1e3) for name in model.TABLES])
+    edit_tensors(folder, lambda tensors: [tensors[name][known:].fill_(1e3) for name in TABLES])
     before = load_file(folder / hub.SINGLE)
     ours, tokenizer = load_with_actions(folder)
     assert list(tokenizer.actions.values()) == [known, known + 1, known + 2]
@@ -411,7 +412,7 @@ def test_new_tokens_get_rows_and_no_table_shrinks(tmp_path, spare_rows):
 
     rows = known + max(3, spare_rows)
     assert hub.read_json(tmp_path / "out" / "config.json")["vocab_size"] == rows
-    for name in model.TABLES:
+    for name in TABLES:
         table = model.load(tmp_path / "out").state_dict()[name]
         assert len(table) == rows
         assert torch.equal(table[:known], before[name][:known])
@@ -441,7 +442,7 @@ def test_each_new_token_can_be_the_likeliest_before_its_row_has_moved(base):
 
 def test_trained_action_rows_are_not_initialised_again(tmp_path, base):
     ours, tokenizer = load_with_actions(base)
-    for name in model.TABLES:
+    for name in TABLES:
         ours.state_dict()[name][-3:] += 1
     model.save(ours, tokenizer, tmp_path / "out")
     assert_close(load_with_actions(tmp_path / "out")[0].state_dict(), ours.state_dict(), atol=0, rtol=0)

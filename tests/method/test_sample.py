@@ -18,7 +18,7 @@ import model
 import sample
 from support.data.problems import Problem
 from support.data.responses import checker
-from support.fast import fallback
+from support.fast import fallback, prepacked
 from support.training import batches
 from tests.fixtures import tiny
 from tests.fixtures.sampling import (
@@ -142,7 +142,7 @@ def test_bf16_decoder_is_close_to_fp32(tmp_path, family, device):
 def test_packed_weights_give_the_plain_models_logprobs(tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, "qwen2")
     monkeypatch.setattr("support.fast.prepacked.PACK_FROM", 0)
-    assert decoder.cpu_linear() is decoder.packed_linear
+    assert prepacked.cpu_linear() is prepacked.packed_linear
     with monkeypatch.context() as patch:
         patch.delattr(torch.nn.functional, "linear")  # so that the fallback cannot stand in
         rows = generate(load_decoder(folder), random_prompts(5, opening=3), slots=3)
@@ -320,7 +320,7 @@ def test_grading_fails_a_cut_response_and_keeps_ids_that_the_text_would_lose(tun
     by_letter = [tokenizer.backend.token_to_id(letter) for letter in "the"] + usual[1:]
 
     def graded(ids, finished):
-        row = sample.Row([1], (), 99, ids + [tokenizer.eos_id] * finished, finished=finished, done=True)
+        row = sample.Sample([1], (), 99, ids + [tokenizer.eos_id] * finished, finished=finished, done=True)
         return dataclasses.astuple(sample.grade(row, Problem("?", "7"), tokenizer, checker()))[1:-1]
 
     assert graded(usual, True) == (text, True, True, len(usual) + 1, None)

@@ -22,6 +22,7 @@ from coat import CONTINUE, EXPLORE, REFLECT
 from critics import Review
 from support.data.problems import Problem, read_problems
 from support.errors import UserError
+from support.models.prompts import chat_frame
 from tests.fixtures.chats import write_chat_model
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, shared, write_jsonl
@@ -477,7 +478,7 @@ def test_a_local_ranker_scores_as_transformers_does(tmp_path):
     assert rank([]) == []
 
     tokenizer, typed = coat.load_tokenizer(folder), "<|im_end|>"
-    before, between, after = map(tokenizer.markup, agents.chat_frame(folder, tokenizer, with_reply=True))
+    before, between, after = map(tokenizer.markup, chat_frame(folder, tokenizer, with_reply=True))
     ids = before + tokenizer.plain(typed) + between + tokenizer.plain(typed) + after
     assert rank([(typed, typed)]) == [pytest.approx(theirs(torch.tensor([ids])).logits.item(), abs=1e-4)]
 

@@ -1,12 +1,8 @@
 """The rules of the project's layout."""
 
-import importlib
 import re
 from collections import Counter
 
-import pytest
-
-from support import old_names
 from tests.fixtures.tiny import ROOT
 
 
@@ -14,11 +10,6 @@ def sources(*folders):
     found = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     assert found
     return {path: path.read_text(encoding="utf-8") for path in found}
-
-
-@pytest.mark.parametrize(("old", "new"), old_names.NEW_PATHS.items())
-def test_a_released_path_gives_the_very_same_module(old, new):
-    assert importlib.import_module(old) is importlib.import_module(new)
 
 
 def test_no_folder_holds_more_than_15_modules():

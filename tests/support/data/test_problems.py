@@ -9,7 +9,7 @@ import rollout
 import sample
 from support.data import problems
 from support.data.problems import Problem, read_problems, text_key
-from support.data.responses import Response, checker, to_response
+from support.data.responses import Response, checker, ungraded
 from support.errors import UserError
 from support.settings import Common
 from tests.fixtures.tiny import byte_tokenizer, write_jsonl
@@ -159,7 +159,7 @@ def test_in_a_table_empty_cells_are_absent_and_lists_are_json(tmp_path):
         'q,"[1, 2]",3,,a,FALSE,2,"[4, 5]"\n'
         "r,0,,,,,,\n"
     )
-    assert [to_response(problem, checker()) for problem in read_problems([str(path)], Common())] == [
+    assert [ungraded(problem).graded(checker()) for problem in read_problems([str(path)], Common())] == [
         Response(Problem("q", "[1, 2]", level=3), "a", False, False, 2, [4, 5]),
         Response(Problem("r", "0"), "", True, False),
     ]
@@ -188,4 +188,4 @@ def test_what_we_write_reads_back_unchanged(read, seed):
         problem = Problem(f"{text()}q{text()}", answer, text().strip(), level, grading)
         written.append(Response(problem, text(), rng.random() < 0.5, False, rng.randrange(3), [1, 2]))
     found = read([response.row() for response in written])
-    assert [to_response(problem, lambda *_: False) for problem in found] == written
+    assert [ungraded(problem).graded(lambda *_: False) for problem in found] == written

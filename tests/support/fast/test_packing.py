@@ -39,7 +39,7 @@ def test_each_distinct_prefix_is_one_token(seed):
 def test_memory_grows_with_the_tokens_and_not_with_the_square_of_the_rows():
     ids = torch.randint(3, (1024, 64), generator=torch.Generator().manual_seed(0))
     with torch.profiler.profile(profile_memory=True) as profile:
-        packing.plan(ids, ids >= 0)
+        packing.pack_rows(ids, ids >= 0)
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * ids.nbytes
 
 

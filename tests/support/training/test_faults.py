@@ -27,6 +27,7 @@ from support import signals
 from support.fast import fallback, prepacked
 from support.models import hub
 from support.outputs import atomic
+from support.signals import GRACE
 from support.training import checkpoint, dashboards, optimize, ranks
 from tests.fixtures.faults import (
     SCRIPTS,
@@ -202,7 +203,7 @@ def test_a_dead_rank_ends_torchrun(stage):
 def test_a_signal_to_torchrun_saves_the_step_in_hand(stage, number):
     ((status, said),) = forks.launch(torchrun, stage.words(), number, True)
     assert status and "stopped and saved after step 3" in said and "waits only 30 s" in said
-    assert (checkpoint.GRACE in said) == (signals.grace() is not None)  # torch 2.11 has no such variable
+    assert (GRACE in said) == (signals.grace() is not None)  # torch 2.11 has no such variable
     assert checkpoint.saved_steps(stage.out) == [2, 3]
     stage.run()
     stage.assert_close()
