@@ -56,8 +56,7 @@ lint: .venv/.dev
 # torch for CUDA is a download of 3 GB. uv fetches it several times faster than pip.
 .venv-cuda/.dev: requirements.txt pyproject.toml
 	@test "$$(uname)" = Linux || { echo "make test-cuda needs Linux"; exit 2; }
-	@command -v gcc >/dev/null || { apt-get update -qq && apt-get install -qqy gcc libc6-dev; } \
-	    || { echo "make test-cuda needs gcc, and could not install it"; exit 2; }
+	@command -v gcc >/dev/null || { echo "make test-cuda needs gcc and the C library's headers"; exit 2; }
 	$(PYTHON) -m venv .venv-cuda
 	$(CUDA_BIN)/pip install -q uv
 	$(CUDA_BIN)/uv pip install -q --python $(CUDA_BIN)/python -r requirements.txt -r pyproject.toml --extra dev
