@@ -24,7 +24,7 @@ import model
 import plan
 import ppo
 import sample
-from benchmarks import forks, sampling, shapes, speed, step, tables, workload
+from benchmarks import sampling, shapes, speed, step, tables, workload
 from benchmarks.workload import Figures
 from experiments import preflight
 from experiments.workflow import stages
@@ -35,6 +35,7 @@ from support.models import hub
 from support.outputs import atomic, runs
 from support.settings import read_recipe, require, to_flags
 from support.training import ranks
+from tests.programs import forks
 
 forks.IMPORTS += [speed.__name__, stages.__name__, preflight.__name__]
 Part = Literal["tests", "toy", "1.5B", "7B"]

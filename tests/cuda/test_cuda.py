@@ -16,13 +16,13 @@ import coat
 import model
 import plan
 import ppo
-from benchmarks import forks, kills
 from experiments import preflight
 from support.settings import parse
 from support.training import batches, ranks
 from tests.fixtures.faults import SCRIPTS, after_save, logged
 from tests.fixtures.helpers import flags, ragged_examples, refusal, weights
 from tests.fixtures.verdicts import CHECKS, verdicts
+from tests.programs import forks, kills
 
 DEVICE = os.environ.get("NANOSATORI_TEST_DEVICE", "cuda")
 ON_GPU = DEVICE == "cuda"

@@ -13,7 +13,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import kills
 from experiments import ablations, compare
 from experiments.workflow import stages
 from support import settings
@@ -23,6 +22,7 @@ from tests.fixtures.arms import ARMS, plan
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.recipes import letters_task
 from tests.fixtures.tiny import ROOT, read_jsonl, write_jsonl
+from tests.programs import kills
 
 RECIPES = ["hard", "satori-1.5b", "satori-7b"]
 

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import decoder
 import model
 import ppo
-from benchmarks import forks, kills
 from experiments import preflight
 from support import signals
 from support.fast import fallback, packing
@@ -18,6 +17,7 @@ from support.training import checkpoint, ranks
 from tests.fixtures.faults import exhaust_memory
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.verdicts import CHECKS, verdicts
+from tests.programs import forks, kills
 
 forks.IMPORTS.append(__name__)
 pytestmark = pytest.mark.xdist_group("forks")

@@ -12,13 +12,13 @@ import pytest
 import coat
 import evaluate
 import synth
-from benchmarks import kills
 from experiments import report
 from experiments.pages import answers, charts, versus
 from experiments.pages.charts import Point
 from support.outputs import atomic
 from tests.fixtures.faults import SCRIPTS
 from tests.fixtures.helpers import flags as to_flags
+from tests.programs import kills
 
 HOSTILE = "<script>x</script>\"'><img src=x onerror=y>&lt;"
 SEARCH = r"\boxed{1}<|reflect|>No.<|explore|>Try 2.<|continue|>\boxed{2}"

@@ -13,7 +13,6 @@ import mpmath
 import pytest
 import sympy
 
-from benchmarks import fuzz_grading
 from support import grading
 from support.errors import UserError
 from support.grading import (
@@ -30,6 +29,7 @@ from support.grading import (
 from support.grading.cleanup import tidy
 from tests.fixtures import tiny
 from tests.fixtures.graded import MATH, cases
+from tests.programs import fuzz_grading
 
 ALL_CASES = [case for table in MATH.values() for case in cases(table)]
 

@@ -14,12 +14,12 @@ import model
 import ppo
 import sample
 import sft
-from benchmarks import forks, kills
 from support.models import lora
 from support.settings import parse
 from tests.fixtures import tiny
 from tests.fixtures.faults import SCRIPTS, Crash, Stage, after_save, crash, with_fault
 from tests.fixtures.helpers import flags, refusal, weights
+from tests.programs import forks, kills
 
 pytestmark = pytest.mark.xdist_group("forks")
 IDS = torch.randint(256, (2, 24), generator=torch.Generator().manual_seed(0))

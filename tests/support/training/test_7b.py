@@ -22,7 +22,6 @@ import coat
 import model
 import plan
 import ppo
-from benchmarks import forks
 from rollout import Episode
 from support.data.problems import Problem
 from support.data.responses import Response
@@ -30,6 +29,7 @@ from support.models import hub
 from support.settings import parse
 from support.training import optimize, ranks
 from tests.fixtures.recipes import recipe_flags
+from tests.programs import forks
 
 RANKS, TOKENS = 8, 151668
 

@@ -14,8 +14,6 @@ import coat
 import evaluate
 import model
 import sft
-from benchmarks import forks
-from benchmarks.kills import contents
 from experiments import export, pipeline, report
 from experiments.workflow import stages
 from support.data import overlap
@@ -26,6 +24,8 @@ from support.training import checkpoint
 from tests.fixtures.faults import SCRIPTS, Crash, after_save, crash, logged, on
 from tests.fixtures.helpers import demonstrations, flags, refusal, weights
 from tests.fixtures.tiny import ROOT, read_jsonl, write_jsonl
+from tests.programs import forks
+from tests.programs.kills import contents
 
 pytestmark = pytest.mark.xdist_group("forks")
 

@@ -1,6 +1,6 @@
 """Each fault ends in a clear message and spares the last checkpoint, from which the run then continues.
 
-Most start from a copy of a run that stopped after step 2 of 4. Ranks are forked (benchmarks/forks.py).
+Most start from a copy of a run that stopped after step 2 of 4. Ranks are forked (tests/programs/forks.py).
 """
 
 import contextlib
@@ -21,8 +21,6 @@ import ppo
 import reward
 import sample
 import sft
-from benchmarks import forks, kills
-from benchmarks.kills import Kill, contents
 from support import signals
 from support.fast import fallback, prepacked
 from support.models import hub
@@ -42,6 +40,8 @@ from tests.fixtures.faults import (
 )
 from tests.fixtures.helpers import refusal
 from tests.fixtures.tiny import read_jsonl
+from tests.programs import forks, kills
+from tests.programs.kills import Kill, contents
 
 forks.IMPORTS.append(__name__)
 pytestmark = pytest.mark.xdist_group("forks")  # one fork server serves them all
@@ -487,7 +487,9 @@ def test_a_verifier_that_exits_is_named_and_the_finished_step_is_saved(
     with monkeypatch.context() as patch:
         patch.setattr(kills, "opens_with", lambda text, gold: sys.exit(0) if broken else real(text, gold))
         before_call(patch, owner, name, call, lambda: broken.append(True))
-        assert "--verifier benchmarks.kills:opens_with" in refusal(ppo, capsys, **stage.given, out=stage.out)
+        assert "--verifier tests.programs.kills:opens_with" in refusal(
+            ppo, capsys, **stage.given, out=stage.out
+        )
     stage.assert_continues(saved=[2, 3])  # with the validation of step 3, and its best/
 
 

@@ -1,6 +1,6 @@
 """Kill training runs with SIGKILL at random points, and check that they end as runs left alone do.
 
-    python -m benchmarks.kills [--kills 50] [--ranks 1 2] [--seed 0]
+    python -m tests.programs.kills [--kills 50] [--ranks 1 2] [--seed 0]
 
 A rank kills itself at its N-th function call inside some part of the run, so the seed decides each
 point and the part is known for certain. One run takes many kills, and is started again after each.
@@ -26,12 +26,12 @@ import tokenizers
 
 import coat
 import model
-from benchmarks import forks
 from experiments import toy
 from support.metrics import table
 from support.outputs import atomic
 from support.settings import to_flags
 from support.training import checkpoint, ranks
+from tests.programs import forks
 
 forks.IMPORTS.append(toy.__name__)
 
@@ -149,7 +149,7 @@ def write_inputs(folder: Path) -> dict[str, dict[str, Any]]:
 
     common = {"model": folder / "policy", "lr": 1e-3, "device": "cpu"}
     common |= {"save_every": 2, "snapshot_every": 2, "eval_every": 3}
-    sampling = {"data": folder / "problems.jsonl", "verifier": "benchmarks.kills:opens_with"}
+    sampling = {"data": folder / "problems.jsonl", "verifier": "tests.programs.kills:opens_with"}
     sampling |= {"max_new_tokens": 8}
     rl = {"orm": folder / "orm", "eval_data": folder / "problems.jsonl", "kl_coef": 0.1, "value_lr": 1e-3}
     return {

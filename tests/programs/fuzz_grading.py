@@ -1,6 +1,6 @@
 """Looks for answers that crash or stall the grader, by a grammar and by mutating real ones.
 
-    python -m benchmarks.fuzz_grading [--seconds 600] [--seed 0] [FILE.jsonl ...]
+    python -m tests.programs.fuzz_grading [--seconds 600] [--seed 0] [FILE.jsonl ...]
 
 Each FILE adds its rows' `gold` and boxed `response` to the answers that are mutated. It exits with status 1
 after a crash or an answer that takes over a second of CPU time.

@@ -1,0 +1,1 @@
+"""Programs that only test, and the launcher of ranks that they share with the tests."""
