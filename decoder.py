@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import model
-from model import Architecture, Transformer
 from support.errors import memory_advice
 from support.fast import cpu, cpu_attention, cuda_graphs, fallback, flash
 from support.fast.prepacked import Linear, linear
+from support.models.architecture import Architecture
+from support.models.weights import open_weights, whole_weights
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (B, T, H * E)
 Read = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, a layer's cached keys, its values) -> (B, 1, H * E)
@@ -74,15 +75,6 @@ def after_attention(layer: Layer, x: Tensor, mixed: Tensor) -> Tensor:
     return x.add(layer.down(F.silu(gate) * up), alpha=layer.residual_scale)
 
 
-Halves = tuple[Callable[..., tuple[Tensor, Tensor, Tensor]], Callable[..., Tensor]]
-HALVES: Halves = (before_attention, after_attention)
-
-
-@functools.cache
-def compiled_halves() -> Halves:
-    return torch.compile(before_attention, dynamic=True), torch.compile(after_attention, dynamic=True)
-
-
 class Cache:
     """Keys and values of S slots, (L, 2, S, K, T, E). On a CPU they are fp32, as its attention needs."""
 
@@ -90,9 +82,8 @@ class Cache:
         self.max_length, self.zeroed = max_length, 0
         self.prompts = torch.full((slots, max_length), -1)  # each slot's first ids, where they are known
         # A GPU takes it all at once, so that running out of memory shows at the start.
-        room, dtype = (
-            (min(max_length, FIRST_ROOM), torch.float32) if like.is_cpu else (max_length, like.dtype)
-        )
+        room = min(max_length, FIRST_ROOM) if like.is_cpu else max_length
+        dtype = torch.float32 if like.is_cpu else like.dtype
         torch.cuda.empty_cache()
         self.kv = like.new_empty(arch.layers, 2, slots, arch.kv_heads, room, arch.head_width, dtype=dtype)
         self.reserve(0 if like.is_cpu else max_length)
@@ -159,7 +150,8 @@ class Decoder:
             output_table = F.pad(output_table, (0, 0, 0, rows - len(output_table)))
         self.head = linear(output_table[:rows])
         self.cos, self.sin = model.rope_table(arch, arch.context, like=self.table)
-        self.attention, self.halves = decode_attention(arch, like=self.table), HALVES
+        self.before, self.after = before_attention, after_attention
+        self.attention = decode_attention(arch, like=self.table)
         # The kernels replace `repeated_attention`, so none is used if an edit has changed what that computes.
         heads, unedited = (arch.heads, arch.kv_heads, arch.head_width), self.attention is grouped_attention
         self.flash = unedited and flash.usable(*heads, like=self.table)
@@ -167,21 +159,16 @@ class Decoder:
 
     def states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """(B, T) -> (B, T, D), before the final norm. `attend` is all that prefill and decode differ in."""
-        x, (before, after) = self.table[ids] * self.arch.embedding_scale, self.halves
+        x = self.table[ids] * self.arch.embedding_scale
         rope = model.rope_by_layer(self.arch, self.cos[positions], self.sin[positions])
         for index, (layer, (cos, sin)) in enumerate(zip(self.layers, rope, strict=True)):
-            x = after(layer, x, attend(index, *before(layer, x, cos, sin)))
+            x = self.after(layer, x, attend(index, *self.before(layer, x, cos, sin)))
         return x
 
     def compile(self) -> None:
         """Fuse the small operations on either side of attention. The cache stays outside."""
-        x, layer = fallback.noise(2, 1, self.arch.width, device=model.CPU).to(self.table), self.layers[0]
-
-        def probe(halves: Halves) -> Tensor:
-            q, _, _ = halves[0](layer, x, self.cos[1:3, None], self.sin[1:3, None])
-            return halves[1](layer, x, q.flatten(2))
-
-        self.halves = fallback.choose("compiled decoding", compiled_halves(), HALVES, probe)
+        self.before = torch.compile(before_attention, dynamic=True)
+        self.after = torch.compile(after_attention, dynamic=True)
 
     def logits(self, states: Tensor) -> Tensor:
         states = F.rms_norm(states, states.shape[-1:], self.final_norm, self.arch.norm_eps)
@@ -247,11 +234,11 @@ class Decoder:
         return cuda_graphs.replayed(step, logits, cache.max_length, cuda_graphs.cuda_capture(), self.flash)
 
 
-def from_policy(policy: Transformer, dtype: torch.dtype = torch.float32) -> Decoder:
+def from_policy(policy: model.Transformer, dtype: torch.dtype = torch.float32) -> Decoder:
     """The policy's present weights, gathered tensor by tensor. All ranks call this."""
     torch.cuda.empty_cache()  # or the copy would pin the update's large blocks, which the KV cache needs
     with memory_advice("copying the policy for the sampler", "use more ranks"):
-        return Decoder(policy.arch, model.whole_weights(policy, dtype))
+        return Decoder(policy.arch, whole_weights(policy, dtype))
 
 
 def from_checkpoint(
@@ -261,6 +248,6 @@ def from_checkpoint(
     dtype: torch.dtype = torch.float32,
 ) -> Decoder:
     blank = model.blank_model(name, tokenizer)
-    read = model.open_weights(name, blank, tokenizer)
+    read = open_weights(name, blank, tokenizer)
     with memory_advice(f"loading {name}", "use a device that holds the whole model"):
         return Decoder(blank.arch, lambda key: read(key).to(device, dtype))

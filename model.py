@@ -9,7 +9,6 @@ K key/value heads, E head width, L layers, V vocabulary. Parameters keep the che
 decoder.py is this model rearranged for sampling, so make any change of the architecture in both.
 """
 
-import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -20,16 +19,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from support.errors import UserError, memory_advice
-from support.fast import cpu, fallback
+from support.fast import cpu
 from support.fast.layers import Linear, RMSNorm, causal_attention, linear
 from support.fast.packing import Packing, pack_rows
 from support.models import hub, lora
-from support.models.architecture import (
-    Architecture,
-    config_of,
-    read_architecture,
-    stretch,
-)
+from support.models.architecture import Architecture, config_of, read_architecture, stretch
 from support.models.weights import as_stored, open_weights, standardisation, whole_weights
 from support.outputs import atomic
 from support.training import ranks
@@ -238,26 +232,6 @@ def blank_model(name: str, tokenizer: Vocabulary | None = None, head: Head = "la
         return Transformer(as_stored(architecture(name, tokenizer), name), head)
 
 
-@functools.cache
-def compiles(device: torch.device, dtype: torch.dtype) -> bool:
-    """Does a small compiled block give the plain one's output and gradient on this device?"""
-    config = {"model_type": "qwen3", "vocab_size": 2, "hidden_size": 32, "intermediate_size": 64}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8}
-    body = Body(read_architecture(config, "a probe")).to(device, dtype)
-    body.embed_tokens.weight.data = fallback.noise(2, 32, device=device, dtype=dtype)
-    ids = (fallback.noise(3, 8, device=device) > 0).long()
-
-    def probe(compiled: bool) -> Tensor:
-        if compiled:
-            body.layers[0].compile(dynamic=True)
-        states = body(ids, ids >= 0)
-        return torch.cat(
-            [states.detach(), *torch.autograd.grad(states[:, 0].sum(), body.embed_tokens.weight)]
-        )
-
-    return fallback.choose("compiled training", True, False, probe)
-
-
 def shard_weights(model: Transformer, device: torch.device, dtype: torch.dtype) -> None:
     """FSDP2: each rank stores a slice of every weight, of its gradient and of its optimiser state.
 
@@ -309,7 +283,7 @@ def load(
         actions = list(tokenizer.actions.values()) if tokenizer else []
         rows = [0] if head == "scalar" else actions
         lora.attach(body.layers, lora_rank, {body.embed_tokens: actions, model.output_layer(): rows})
-    if compile and compiles(device, dtype):
+    if compile:
         for block in body.layers:
             block.compile(dynamic=True)
     mixed = model.output_table().dtype != dtype

@@ -7,6 +7,7 @@ Each response is a row of the batch, and holds a slot of the cache until it ends
 takes the slot. A row has its own seed, so, rounding aside, its text does not depend on the batching.
 """
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,7 @@ from support.training import batches, ranks
 BURST = {"cuda": 8, "cpu": 1}  # decode steps between copies of their tokens to the host, which stall a GPU
 CPU_LOGITS = 1 << 18  # drawn from at a time, so that the temporaries stay in a CPU's cache
 CPU_PREFILL = 384  # tokens in a pass: more would add padding, and make a CPU no faster
+Drawn = tuple[Tensor, Tensor]  # (B,) tokens and their log-probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ class Sample:
     """One response, while it is being sampled."""
 
     prompt: list[int]
-    seed: tuple[int, ...]
+    uniforms: np.ndarray | tuple[()]  # a random number for each token that it may sample, until it is done
     budget: int  # the most tokens it may sample
     ids: list[int] = field(default_factory=list)  # as sampled, with the end token if it reached one
     logprobs: list[float] = field(default_factory=list)
@@ -71,17 +73,15 @@ class Sample:
         self.logprobs.append(logprob)
         self.finished = token in stop_ids
         self.done = self.finished or len(self.ids) == self.budget
+        self.uniforms = () if self.done else self.uniforms
 
     def position(self) -> int:
         """The position of the newest token, which equals the number of positions in the cache."""
         return len(self.prompt) + len(self.ids) - 1
 
 
-_Live = tuple[Sample, list[float]]  # a row in a slot, with its random numbers
-
-
-def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """(B, V) logits and one uniform number a row -> (B,) tokens and their log-probabilities."""
+def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> Drawn:
+    """One token from each row of the (B, V) logits, chosen by that row's uniform number."""
     if logits.is_cpu and len(logits) > (few := max(1, CPU_LOGITS // logits.size(1))):
         chunks = zip(logits.split(few), uniforms.split(few), strict=True)
         drawn = [draw(*chunk, temperature, top_p) for chunk in chunks]
@@ -102,7 +102,7 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> 
     return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
 
 
-def extend(rows: Sequence[Sample], drawn: Sequence[tuple[Tensor, Tensor]], stop_ids: Sequence[int]) -> None:
+def extend(rows: Sequence[Sample], drawn: Sequence[Drawn], stop_ids: Sequence[int]) -> None:
     """Give the rows the results of one or more draws. This is where the host waits for the device."""
     tokens, logprobs = (torch.stack(part).cpu() for part in zip(*drawn, strict=True))
     if logprobs.isnan().any():
@@ -113,14 +113,12 @@ def extend(rows: Sequence[Sample], drawn: Sequence[tuple[Tensor, Tensor]], stop_
                 row.add(token, logprob, stop_ids)
 
 
-def advance(
-    live: Sequence[_Live], step: Step, most: int, device: torch.device, settings: Sampling
-) -> list[tuple[Tensor, Tensor]]:
-    """Draw up to `most` tokens for each live row without looking at them. A row may run past its end."""
-    count = min(most, *(row.budget - len(row.ids) for row, _ in live))
-    starts = [row.position() for row, _ in live]
-    tokens, positions = batches.pad([[row.ids[-1] for row, _ in live], starts], device)
-    numbers = np.array([noise[len(row.ids) : len(row.ids) + count] for row, noise in live], np.float32)
+def advance(live: Sequence[Sample], step: Step, device: torch.device, settings: Sampling) -> list[Drawn]:
+    """Draw a few tokens for each live row without looking at them. A row may run past its end."""
+    count = min(BURST[device.type], *(row.budget - len(row.ids) for row in live))
+    starts = [row.position() for row in live]
+    tokens, positions = batches.pad([[row.ids[-1] for row in live], starts], device)
+    numbers = np.array([row.uniforms[len(row.ids) : len(row.ids) + count] for row in live])
     drawn = []
     for ahead, uniforms in enumerate(torch.from_numpy(numbers).to(device).T):
         logits = step(tokens, positions + ahead, max(starts) + ahead + 1)
@@ -131,8 +129,8 @@ def advance(
 
 def prefilled(
     policy: Decoder, groups: Sequence[Sequence[Sample]], stop_ids: Sequence[int], settings: Sampling
-) -> Iterator[tuple[Sample, list[float], Tensor]]:
-    """Each row that outlives its first token, with its random numbers and its prompt's keys and values.
+) -> Iterator[tuple[Sample, Tensor]]:
+    """Each row that outlives its first token, with its prompt's keys and values.
 
     A prompt is read once for its whole group, and the opening that all prompts share once for all.
     Prompts are read only as slots ask for them.
@@ -151,12 +149,11 @@ def prefilled(
         members = [(place, row) for place, index in enumerate(chosen) for row in groups[index]]
         for start in range(0, len(members), settings.slots):
             places, rows = zip(*members[start : start + settings.slots], strict=True)
-            noise = [np.random.default_rng(row.seed).random(row.budget, np.float32).tolist() for row in rows]
-            firsts = logits.new_tensor([numbers[0] for numbers in noise])
+            firsts = logits.new_tensor([row.uniforms[0] for row in rows])
             extend(rows, [draw(logits[list(places)], firsts, settings.temperature, settings.top_p)], stop_ids)
-            for place, row, numbers in zip(places, rows, noise, strict=True):
+            for place, row in zip(places, rows, strict=True):
                 if not row.done:
-                    yield row, numbers, kv[:, :, place, :, : len(row.prompt)]
+                    yield row, kv[:, :, place, :, : len(row.prompt)]
 
 
 @torch.inference_mode()
@@ -173,30 +170,27 @@ def decode(
         policy.compile()
     step, device = policy.stepper(cache, settings.cuda_graphs), policy.table.device
     waiting = prefilled(policy, groups, stop_ids, settings)
-    # live[i] is the row in slot i, with its random numbers. At first, each slot holds a finished dummy.
-    live = [(Sample(prompt=[], seed=(), budget=0, done=True), [0.0])] * slots
+    live: list[Sample] = []  # live[i] is the row in slot i
     while True:
-        for slot in reversed([slot for slot, (row, _) in enumerate(live) if row.done]):
-            if fresh := next(waiting, None):
-                row, noise, kv = fresh
-                live[slot] = (row, noise)
-                cache.put(slot, kv, row.prompt)
-            else:  # nothing waits: the last row moves into the gap, so live slots stay one slice
-                row, noise = live.pop()
-                if slot < len(live):
-                    live[slot] = (row, noise)
-                    cache.put(slot, cache.get(len(live), row.position()), row.prompt)
+        for slot in reversed([slot for slot, row in enumerate(live) if row.done]):
+            last = live.pop()
+            if slot < len(live):  # the last row moves into the gap, so that the live slots stay one slice
+                live[slot] = last
+                cache.put(slot, cache.get(len(live), last.position()), last.prompt)
+        for row, kv in itertools.islice(waiting, slots - len(live)):
+            cache.put(len(live), kv, row.prompt)
+            live.append(row)
         yield
         if not live:
             return
-        extend([row for row, _ in live], advance(live, step, BURST[device.type], device, settings), stop_ids)
+        extend(live, advance(live, step, device, settings), stop_ids)
 
 
 def new_rows(prompt: list[int], key: Sequence[int], context: int, settings: Sampling) -> list[Sample]:
     """A prompt's rows. Their budget shrinks to fit the context; the prompt is never cut."""
-    budget = min(settings.max_new_tokens, context - len(prompt))
-    seeds = [(settings.seed, *key, n) for n in range(settings.samples)]
-    return [Sample(prompt, seed, budget, done=budget <= 0) for seed in seeds]
+    budget = max(0, min(settings.max_new_tokens, context - len(prompt)))
+    generators = (np.random.default_rng((settings.seed, *key, n)) for n in range(settings.samples))
+    return [Sample(prompt, each.random(budget, np.float32), budget, done=not budget) for each in generators]
 
 
 def generate(

@@ -66,8 +66,7 @@ def usable(heads: int, kv_heads: int, width: int, like: Tensor) -> bool:
         if fast:
             return attention(q, keys, values, lists(positions, torch.full((3, 9), -1), heads, keys))
         seen = torch.arange(9) <= positions.view(3, 1, 1, 1)
-        return F.scaled_dot_product_attention(q.view(3, kv_heads, -1, width), keys, values, seen).view(
-            3, 1, -1
-        )
+        grouped = q.view(3, kv_heads, -1, width)
+        return F.scaled_dot_product_attention(grouped, keys, values, seen).view(3, 1, -1)
 
     return fallback.choose("attention by look-up", True, False, probe)

@@ -82,11 +82,8 @@ def replayed(
                 logits.zero_()  # the check must see what the graph gives, not what the warm-up left
             graph[0]()
 
-        return (
-            work
-            if fallback.OUTCOMES.get("CUDA graphs")
-            else fallback.choose("CUDA graphs", replay, work, probe)
-        )
+        failed_before = fallback.OUTCOMES.get("CUDA graphs")
+        return work if failed_before else fallback.choose("CUDA graphs", replay, work, probe)
 
     def run(tokens: Tensor, positions: Tensor, span: int) -> Tensor:
         live = len(tokens)

@@ -6,7 +6,7 @@ list: S x K sequences of T keys, each with one key head, which H / K query heads
 It splits the keys by the shape of the batch, so a row's rounding can depend on how many rows there are.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,20 +32,12 @@ def layout(positions: Tensor, keys: Tensor) -> Layout:
 
 def attention(q: Tensor, keys: Tensor, values: Tensor, rows: Layout) -> Tensor:
     """q is (B, 1, H, E); keys and values are a layer's whole cache, (S, K, T, E). Returns (B, 1, H * E)."""
+    from torch.nn.attention.varlen import varlen_attn  # here, since importing it takes a second
+
     _, K, T, E = keys.shape
-    mixed, *_ = torch.ops.aten._flash_attention_forward(  # private: varlen_attn lacks seqused_k in torch 2.11
-        q.reshape(len(q) * K, -1, E),
-        keys.view(-1, 1, E),
-        values.view(-1, 1, E),
-        cum_seq_q=rows.query_starts,
-        cum_seq_k=rows.key_starts,
-        max_q=1,
-        max_k=T,  # a CUDA graph keeps this number, so it must hold for every later step
-        dropout_p=0.0,
-        is_causal=False,
-        return_debug_mask=False,
-        seqused_k=rows.lengths,
-    )
+    parts = q.reshape(len(q) * K, -1, E), keys.view(-1, 1, E), values.view(-1, 1, E)
+    # A CUDA graph keeps the longest lengths, 1 and T, so they must hold for every later step.
+    mixed: Any = varlen_attn(*parts, *rows[:2], 1, T, enable_gqa=True, seqused_k=rows.lengths)
     return mixed.reshape(len(q), 1, -1)
 
 
@@ -59,9 +51,7 @@ def usable(heads: int, kv_heads: int, width: int, like: Tensor) -> bool:
     """Does the kernel agree with masked attention, for these heads, on this device and in this dtype?"""
     if not suits(like):
         return False
-    q = 4 * fallback.noise(3, 1, heads, width, device=like.device).to(
-        like
-    )  # sharp, so that a wrong key shows
+    q = 4 * fallback.noise(3, 1, heads, width, device=like.device).to(like)  # sharp, so a wrong key shows
     keys, values = fallback.noise(2, 4, kv_heads, 300, width, device=like.device).to(like)
     positions = torch.tensor([299, 0, 140], device=like.device)  # enough keys for the kernel to split them
 

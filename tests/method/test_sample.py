@@ -141,7 +141,7 @@ def test_bf16_decoder_is_close_to_fp32(tmp_path, family, device):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_packed_weights_give_the_plain_models_logprobs(tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, "qwen2")
-    monkeypatch.setattr("support.fast.prepacked.PACK_FROM", 0)
+    monkeypatch.setattr("support.fast.prepacked.ONEDNN_FROM", 0)
     assert prepacked.cpu_linear() is prepacked.packed_linear
     with monkeypatch.context() as patch:
         patch.delattr(torch.nn.functional, "linear")  # so that the fallback cannot stand in

@@ -44,9 +44,7 @@ def efficient_backward(
     return attend_backward(grad, q, k, v, mask, causal, scale)
 
 
-def flash_varlen(
-    q, k, v, starts_q, starts_k, max_q, max_k, dropout, causal, debug, scale=None, seqused_k=None
-):
+def flash_varlen(q, k, v, starts_q, starts_k, max_q, max_k, causal, scale, window, gqa, seqused_k):
     """Sequences laid end to end: q is (total, H, E), and k and v are (total, K, E)."""
     out, query_at, key_at = torch.empty_like(q), starts_q.tolist(), starts_k.tolist()
     for index, used in enumerate((starts_k.diff() if seqused_k is None else seqused_k).tolist()):
@@ -79,7 +77,7 @@ BY_OPERATOR = {
     "_scaled_dot_product_flash_attention_backward": flash_backward,
     "_scaled_dot_product_efficient_attention": efficient,
     "_scaled_dot_product_efficient_attention_backward": efficient_backward,
-    "_flash_attention_forward": flash_varlen,
+    "_varlen_attn": flash_varlen,
     "_fused_rms_norm": rms_norm,
     "_fused_rms_norm_backward": rms_norm_backward,
     "log_sigmoid_forward": F.logsigmoid,

@@ -106,7 +106,6 @@ def test_compiled_models_agree_with_plain_ones(tmp_path, monkeypatch, device):
         policy.logprobs(ids, ids % 12 > 4)[0].sum().backward()
         gradients.append([parameter.grad for parameter in policy.parameters()])
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-    assert fallback.OUTCOMES["compiled decoding"] == fallback.OUTCOMES["compiled training"] == ""
 
 
 def test_a_single_update_needs_no_pass_for_old_logprobs(tuned):

@@ -19,8 +19,9 @@ from tests.fixtures import tiny
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.bf16])]
 
 
-def documented(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, _, seqused_k):
+def documented(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, _, seqused_k, **window):
     """Sequence i has queries from cum_seq_q[i], and the first seqused_k[i] of the keys from cum_seq_k[i]."""
+    assert set(window.values()) == {-1}
     for counts in (cum_seq_q, cum_seq_k, seqused_k):
         assert counts.dtype == torch.int32 and counts.is_contiguous()
     assert len(cum_seq_q) == len(cum_seq_k) == len(seqused_k) + 1 and cum_seq_q[-1] == len(q)
