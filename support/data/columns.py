@@ -13,17 +13,19 @@ from support.data.fields import (
     PASSAGES,
     PROBLEMS,
     SOLUTIONS,
+    VERBATIM,
     Row,
     added_names,
     as_json,
+    chosen,
     field_name,
     first,
-    follow,
     nested,
+    statuses,
     text_of,
     with_plain_names,
 )
-from support.data.layouts import chat_text, in_context, layout_of, multiple_choice
+from support.data.layouts import chat_text, in_context, in_our_layout, layout_of, multiple_choice
 from support.errors import UserError
 from support.settings import Common
 
@@ -40,13 +42,6 @@ _OTHER_FORM = re.compile(
 )
 
 
-def chosen(row: Row, kind: str, path: str) -> Any:
-    try:
-        return follow(row, path)
-    except KeyError as error:
-        raise UserError(f"--{kind}-field {path} is not among the fields {error.args[0]}") from None
-
-
 def named_fields(row: Row, settings: Common) -> Row:
     """What --problem-field and --answer-field name. In a file of ours they still mean the user's columns."""
     theirs, named = with_plain_names(replaced_in(row)), {}
@@ -58,6 +53,32 @@ def named_fields(row: Row, settings: Common) -> Row:
         elif path and not (is_ours and column in (*theirs, *ADDED, *RESULTS)):
             named[kind] = chosen(row, kind, path)
     return named
+
+
+def in_our_names(raw: Row, settings: Common) -> Row:
+    """A row in our own layout, with the fields that the user names in place of those detected."""
+    plain, boxed = with_plain_names(raw), not settings.verifier
+    named = named_fields(plain, settings)
+    if "problem" in named:
+        named["problem"] = chat_text(named["problem"], boxed)
+    if layout_of(plain) is multiple_choice:  # a named problem needs its options, a named answer its letter
+        return plain if REPLACED in plain else in_our_layout(plain | named)
+    return (plain if REPLACED in plain else in_our_layout(plain, boxed)) | named
+
+
+def extra_fields(row: Row) -> Row:
+    """What a stage added to the problem, such as a response."""
+    extra = {}
+    for name in (*ADDED, "type", *statuses(row)):
+        value = row.get(name)
+        if value is None or value != value or (value == "" and name not in VERBATIM):
+            continue
+        if name.endswith("_ids"):
+            value = nested(value)
+        elif isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
+            value = int(value)
+        extra[name] = text_of(value) if isinstance(value, str) else value
+    return extra
 
 
 def replaced_in(row: Row) -> Row:

@@ -70,8 +70,8 @@ def listed(row: Row, name: str) -> list[Any]:
     return value
 
 
-def follow(row: Row, path: str) -> Any:
-    """The value at `name` or `name.part.0`. Raises KeyError with the fields that could have been named."""
+def chosen(row: Row, kind: str, path: str) -> Any:
+    """The value at `name` or `name.part.0`, which the flag for this kind of field gives."""
     if field_name(path) in row:
         return row[field_name(path)]
     value: Any = row
@@ -81,7 +81,7 @@ def follow(row: Row, path: str) -> Any:
             value = {str(index): item for index, item in enumerate(value)}
         inside = with_plain_names(value) if isinstance(value, dict) else {}
         if field_name(part) not in inside:
-            raise KeyError(", ".join(inside or row))
+            raise UserError(f"--{kind}-field {path} is not among the fields {', '.join(inside or row)}")
         value = inside[field_name(part)]
     return value
 

@@ -20,28 +20,37 @@ from support.errors import UserError
 
 Rows = Iterator[tuple[str, Row]]
 UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps a byte that is not UTF-8
-OTHER_ALPHABET = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|([\xa1-\xff])(?!\1)[\xa1-\xff]{3}")  # not Western text
+CODE_PAGES = "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 gb18030 cp949 big5hkscs"
+NOT_WESTERN = re.compile(rb"([\xa1-\xff])(?!\1)[\xa1-\xff]{3}")  # four accented letters in a row
 VISIBLE = re.compile(r"\S")
 
 
+def code_page(lines: list[str]) -> str:
+    """Excel's encoding for these lines. chardet's guess from a few signs, such as × and ½, is no guide."""
+    import chardet
+
+    raw = "".join(line for line in lines if not line.isascii()).encode(errors="surrogateescape")
+    guess = chardet.detect(raw, include_encodings=CODE_PAGES.split(), compat_names=False)
+    return guess["encoding"] if guess["encoding"] and guess["confidence"] > 0.1 else "cp1252"
+
+
 def text_lines(stream: Any, name: str) -> Iterator[str]:
-    """Lines end at CR or LF, never at U+2028. Bytes that are not Unicode are read as Windows-1252."""
+    """Lines end at CR or LF, never at U+2028. Unicode is read a line at a time, and a code page whole."""
     encoding = json.detect_encoding(stream.peek(4)[:4])  # by a BOM, or by the zeros of UTF-16 and UTF-32
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-    windows = None  # the first line that is not ASCII decides
+    page, ahead = "", list[str]()  # the first line that is not ASCII decides
     with io.TextIOWrapper(stream, encoding, errors) as text:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(itertools.chain(text, ahead), 1):
             if not line.isascii():
                 undecoded = bool(UNDECODED.search(line))
-                windows = undecoded if windows is None else windows
-                raw = line.encode("utf-8", "surrogateescape") if undecoded else b""
-                if undecoded != windows or OTHER_ALPHABET.search(raw):
-                    raise UserError(
-                        f"{name}, line {number}: unknown or mixed encoding; save the file as UTF-8"
-                    )
-                line = (
-                    raw.decode("cp1252") if undecoded else line.lstrip("\ufeff")
-                )  # joined files have several
+                if undecoded and not page:
+                    ahead += text  # the rest of the file, where this loop goes on
+                page = page or (code_page([line, *ahead]) if undecoded else "utf-8")
+                raw = line.encode(errors="surrogateescape") if undecoded else b""
+                line = raw.decode(page, "replace") if undecoded else line.lstrip("\ufeff")  # of joined files
+                is_garbled = undecoded and "\ufffd" in line or page == "cp1252" and NOT_WESTERN.search(raw)
+                if is_garbled or undecoded == (page == "utf-8"):
+                    raise UserError(f"{name}, line {number}: unknown or mixed encoding; save it as UTF-8")
             yield line
 
 

@@ -15,25 +15,23 @@ from support.errors import UserError
 
 
 class Benchmark(NamedTuple):
-    title: str
-    size: int
     satori: float  # Satori-Qwen-7B: greedy pass@1, in percent
     round2: float
     whole: tuple[int, ...]  # the numbers of problems at which a copy is the set that the paper scored
 
 
 BENCHMARKS = {
-    "gsm8k": Benchmark("GSM8K", 1319, 93.2, 93.9, (1319,)),
-    "math500": Benchmark("MATH500", 500, 85.6, 83.6, (500,)),
-    "olympiadbench": Benchmark("OlympiadBench", 674, 46.6, 48.5, (674, 675)),
-    "amc23": Benchmark("AMC2023", 40, 67.5, 72.5, (40,)),
-    "aime24": Benchmark("AIME2024", 30, 20.0, 23.3, (30,)),
-    "folio": Benchmark("FOLIO", 203, 71.4, 72.9, (203, 204)),
-    "boardgameqa": Benchmark("BoardgameQA", 15000, 61.8, 58.5, (15000,)),
-    "cruxeval": Benchmark("CRUXEval", 800, 42.5, 41.1, (800,)),
-    "strategyqa": Benchmark("StrategyQA", 2780, 86.3, 90.4, ()),  # the paper does not give its split
-    "tablebench": Benchmark("TableBench", 491, 43.4, 44.6, (491,)),
-    "mmlu_pro": Benchmark("MMLU-Pro STEM", 5371, 56.7, 57.4, (5371,)),
+    "gsm8k": Benchmark(93.2, 93.9, (1319,)),
+    "math500": Benchmark(85.6, 83.6, (500,)),
+    "olympiadbench": Benchmark(46.6, 48.5, (674, 675)),
+    "amc23": Benchmark(67.5, 72.5, (40,)),
+    "aime24": Benchmark(20.0, 23.3, (30,)),
+    "folio": Benchmark(71.4, 72.9, (203, 204)),
+    "boardgameqa": Benchmark(61.8, 58.5, (15000,)),
+    "cruxeval": Benchmark(42.5, 41.1, (800,)),
+    "strategyqa": Benchmark(86.3, 90.4, ()),  # the paper does not give its split
+    "tablebench": Benchmark(43.4, 44.6, (491,)),
+    "mmlu_pro": Benchmark(56.7, 57.4, (5371,)),
 }
 SKIP, NOTE = "SKIP", "NOTE"  # no file's field has these names: those are in lower case by now
 STEM = ("physics", "chemistry", "computer science", "engineering", "biology", "economics")

@@ -10,29 +10,16 @@ from typing import Any
 
 from support.data import columns
 from support.data.columns import REPLACED
-from support.data.fields import (
-    ADDED,
-    ANSWERS,
-    SOLUTIONS,
-    VERBATIM,
-    Row,
-    added_names,
-    first,
-    nested,
-    statuses,
-    text_of,
-    with_plain_names,
-)
+from support.data.fields import ADDED, ANSWERS, SOLUTIONS, VERBATIM, Row, added_names, first, nested, text_of
 from support.data.formats import read_rows
-from support.data.layouts import NOTE, SKIP, chat_text, in_our_layout, layout_of, multiple_choice
+from support.data.layouts import NOTE, SKIP
 from support.errors import UserError
-from support.grading import GRADINGS, boxes, final_answer, gold_fault, gold_is_text_only, same_answer
+from support.grading import boxes, final_answer, gold_fault, gold_is_text_only, rule_for, same_answer
 from support.grading.final import final_boxes
 from support.metrics import say
 from support.outputs import fingerprints
 from support.settings import Common
 
-EXTRA = (*ADDED, "type")
 PLACEHOLDERS = ("proof", "notfound", "not found", "n/a", "nan")
 LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,9})(?:\.0+)?", re.IGNORECASE)
 _GSM8K = re.compile(r"(?=.*[a-z=])((?!####).)+\n#### -?[\d,.]+\s*", re.DOTALL)  # working, then a number
@@ -47,7 +34,7 @@ class Problem:
     level: int | str | None = None
     grading: str = "math"
     where: str = field(default="", compare=False)  # file and row, for messages
-    extra: dict[str, Any] = field(default_factory=dict, compare=False)  # its EXTRA and status fields
+    extra: dict[str, Any] = field(default_factory=dict, compare=False)  # what a stage added to the row
     fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the row as the user's file has it
     source: str = field(default="", compare=False)  # as --data named it
     raw: Row = field(default_factory=dict, compare=False, repr=False)  # as read, even from a file of ours
@@ -66,45 +53,13 @@ def text_key(text: str) -> str:
     return "".join(text.split())
 
 
-def ours(raw: Row, settings: Common) -> Row:
-    """A row in our own layout, with the fields that the user names in place of those detected."""
-    plain, boxed = with_plain_names(raw), not settings.verifier
-    named = columns.named_fields(plain, settings)
-    if "problem" in named:
-        named["problem"] = chat_text(named["problem"], boxed)
-    if layout_of(plain) is multiple_choice:  # a named problem needs its options, a named answer its letter
-        return plain if REPLACED in plain else in_our_layout(plain | named)
-    return (plain if REPLACED in plain else in_our_layout(plain, boxed)) | named
-
-
-@functools.cache
-def known_grading(grading: str) -> str:
-    name, _, options = grading.partition(":")
-    if name not in GRADINGS or (options and gold_fault("1", grading)):
-        raise UserError(f"unknown grading {grading!r}; use {', '.join(GRADINGS)} or math:tolerance=0.1")
-    return grading
-
-
-def extra_fields(row: Row) -> Row:
-    extra = {}
-    for name in (*EXTRA, *statuses(row)):
-        value = row.get(name)
-        if value is None or value != value or (value == "" and name not in VERBATIM):
-            continue
-        if name.endswith("_ids"):
-            value = nested(value)
-        elif isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
-            value = int(value)
-        extra[name] = text_of(value) if isinstance(value, str) else value
-    return extra
-
-
 def to_problem(row: Row, where: str, settings: Common) -> Problem:
     """`row` is in our own layout, or has other plain names for its fields."""
     gold = row.get("answer") if settings.answer_field else columns.given_answer(row)
     solution = first(row, SOLUTIONS)
     solution = text_of(solution[:1] if isinstance(solution, list) else solution)
     grading = text_of(row.get("grading")).strip().lower() or ("word" if isinstance(gold, bool) else "math")
+    rule_for(grading)  # refuses one that is unknown
     verified = bool(settings.verifier)
     if isinstance(gold, str) and gold.startswith('["') and grading == "math" and not verified:
         gold = nested(gold)  # ["84"] is a list, where [1, 2] is an interval
@@ -117,9 +72,9 @@ def to_problem(row: Row, where: str, settings: Common) -> Problem:
         answer = final_answer(solution) or ""
     written = text_of(row.get("level")).strip()
     level = int(match[1]) if (match := LEVEL.fullmatch(written)) else written or None
-    text, extra = columns.asked_text(row, not verified), extra_fields(row)
+    text, extra = columns.asked_text(row, not verified), columns.extra_fields(row)
     answer = answer if verified and "\n" in answer.strip() else answer.strip()  # a drawing keeps its margins
-    return Problem(text, answer, solution.strip(), level, known_grading(grading), where, extra)
+    return Problem(text, answer, solution.strip(), level, grading, where, extra)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -139,7 +94,7 @@ def source_problems(source: str, settings: Common, detect: bool = False) -> Iter
     noted: set[str] = set()
     for where, raw in itertools.islice(rows, settings.limit or None):
         try:
-            row = ours(raw, settings)
+            row = columns.in_our_names(raw, settings)
             notes = {row[NOTE]} if NOTE in row else set()
             if columns.drops_turns(raw, settings):
                 notes.add("a system turn or earlier turns are dropped; --system gives all rows a system turn")

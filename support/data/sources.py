@@ -111,19 +111,8 @@ def local_file(source: str) -> Path | None:
     paths = [Path(os.path.expanduser(source))]
     if source in NAMES:
         own = os.path.expanduser(os.environ.get("NANOSATORI_DATA") or ROOT / "data")
-        folders = (Path(own), ROOT / "data", ROOT.parent / "shared" / "data")
-        paths += [folder / NAMES[source][0] for folder in folders]
+        paths += [Path(folder, NAMES[source][0]) for folder in (own, ROOT / "data")]
     return next(filter(os.path.isfile, paths), None)
-
-
-def locate_name(name: str) -> Iterator[tuple[str, Path]]:
-    if path := local_file(name):
-        return iter([(str(path), path)])
-    file, origin = NAMES[name]
-    advice = f"save it as {ROOT / 'data' / file} or $NANOSATORI_DATA/{file}, or pass its path"
-    if not origin.startswith(HUB):
-        raise UserError(f"{name} is not here; get it from {origin}, and {advice}")
-    return download(origin, f"get {name} elsewhere, and {advice}")
 
 
 def locate(source: str) -> Iterator[tuple[str, Path]]:
@@ -131,7 +120,13 @@ def locate(source: str) -> Iterator[tuple[str, Path]]:
     if source.startswith("hf://"):
         return download(source, "download the file elsewhere, and pass its path")
     if source in NAMES:
-        return locate_name(source)
+        if path := local_file(source):
+            return iter([(str(path), path)])
+        file, origin = NAMES[source]
+        advice = f"save it as {ROOT / 'data' / file} or $NANOSATORI_DATA/{file}, or pass its path"
+        if not origin.startswith(HUB):
+            raise UserError(f"{source} is not here; get it from {origin}, and {advice}")
+        return download(origin, f"get {source} elsewhere, and {advice}")
     path = Path(os.path.expanduser(source))
     if not path.suffix and not os.path.exists(path):
         hint = nearest(source.lower(), NAMES) or f"; the benchmarks are {', '.join(NAMES)}"

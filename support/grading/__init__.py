@@ -1,4 +1,4 @@
-"""Is a response right? Its final answer is compared with the gold (reference) answer. See docs/grading.md.
+"""Is a response right? Its final answer is compared with the gold (reference) answer. See docs/evaluation.md.
 
 braces   finds the boxes
 final    picks the answer       maths     the default rule, and its quick cases
@@ -6,7 +6,6 @@ cleanup  evens out spelling     tokens -> answers, parser, units, regions -> com
 limits   what is too large      labels, structured: the other rules
 """
 
-import math
 import re
 from collections.abc import Callable
 from fractions import Fraction
@@ -16,25 +15,14 @@ from typing import Literal
 
 from support.errors import UserError, nearest
 from support.grading import limits
-from support.grading.braces import boxes, last_box
+from support.grading.braces import boxes as boxes
+from support.grading.braces import last_box as last_box
 from support.grading.cleanup import squeezed, tidy
 from support.grading.final import ALTERNATIVE, as_list, final_boxes
 from support.grading.labels import chosen_letter, same_choice, same_label
 from support.grading.limits import OverLimit, Unreadable
 from support.grading.maths import NUMERAL, is_maths, same_maths
 from support.grading.structured import literal, same_literal, same_table_answer
-
-__all__ = [
-    "GRADINGS",
-    "boxes",
-    "final_answer",
-    "gold_fault",
-    "gold_is_text_only",
-    "is_correct",
-    "judge",
-    "last_box",
-    "same_answer",
-]
 
 Gold = str | float  # as a data file gives it: this admits an int or a bool too
 Rule = Callable[[str, str], bool]
@@ -111,21 +99,16 @@ def gold_fault(answer: Gold, grading: str = "math") -> str | None:
     if grading == "math" and NUMERAL.fullmatch(gold):
         return None
     try:
-        rule_for(grading)
         limits.check_size(gold)
         if grading == "python":
             literal(gold)
             return None
-    except UserError as error:
-        return str(error)
     except OverLimit:
         return "the answer is too long or too deeply nested"
     except Unreadable:
         return "the answer is not a Python literal"
     if grading == "choice":
         return None if chosen_letter(gold) else "the answer is not a letter from A to J"
-    if isinstance(answer, float) and not math.isfinite(answer):
-        return "the answer is not a finite number"
     if not re.search(r"\d", gold) and not squeezed(tidy(gold)):
         return "the answer is empty"
     if re.search("[{}]", gold) and last_box(f"\\boxed{{{gold} }}") != f"{gold} ":
@@ -135,7 +118,4 @@ def gold_fault(answer: Gold, grading: str = "math") -> str | None:
 
 def gold_is_text_only(answer: Gold, grading: str = "math") -> bool:
     """Is this a gold that the maths rule cannot read, so that only its own text will match it?"""
-    gold = str(answer)
-    if not grading.startswith("math") or NUMERAL.fullmatch(gold) or gold_fault(answer, grading):
-        return False
-    return not is_maths(gold)
+    return grading.startswith("math") and not gold_fault(answer, grading) and not is_maths(str(answer))

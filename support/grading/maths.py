@@ -47,7 +47,7 @@ def same_maths(candidate: str, gold: str, tolerance: Fraction | None = None) -> 
 
 def is_maths(gold: str) -> bool:
     """Does the rule understand this gold, or can it only match its text?"""
-    gold = join_thousands(split_domain(tidy(gold))[0])
+    gold = gold if NUMERAL.fullmatch(gold) else join_thousands(split_domain(tidy(gold))[0])
     if NUMERAL.fullmatch(gold) or CLOCK.fullmatch(phrase(gold)) or base_of(gold):
         return True
     from support.grading.compare import is_readable

@@ -86,7 +86,8 @@ def test_a_csv_of_a_benchmark_gives_the_same_problems(file, tmp_path):
     assert read_problems([str(tmp_path / "a.csv")], Common()) == load(file)[:6]
 
 
-def test_names_lead_to_their_files():
+def test_names_lead_to_their_files(monkeypatch):
+    monkeypatch.setenv("NANOSATORI_DATA", str(shared("data")))
     assert BENCHMARKS.keys() <= NAMES.keys()
     for name, (file, _) in NAMES.items():
         shared(f"data/{file}")
@@ -170,7 +171,7 @@ def test_a_malformed_benchmark_row_is_named(tmp_path, row, words):
 
 
 def test_the_papers_figures_are_for_whole_benchmarks():
-    assert paper_figures("gsm8k", 1319)[:4] == ("GSM8K", 1319, 93.2, 93.9)
+    assert paper_figures("gsm8k", 1319)[:2] == (93.2, 93.9)
     assert paper_figures("olympiadbench", 675) and paper_figures("folio", 204)
     for name, count in (("gsm8k", 100), ("strategyqa", 2780), ("mmlu_pro", 600), ("svamp", 1000)):
         assert paper_figures(name, count) is None

@@ -80,6 +80,25 @@ def test_every_way_to_save_a_file_gives_the_same_rows(read, name):
         assert read("misnamed.txt", save(TEXTS[name]())) == ROWS, how
 
 
+@pytest.mark.parametrize(
+    "encoding, text",
+    [
+        ("cp1251", "Сколько будет 2+2?"),
+        ("cp1250", "Ile jabłek zostało? Oblicz długość"),
+        ("cp1253", "Πόσο κάνει δύο και δύο"),
+        ("gb18030", "一加一等于几？"),
+        ("cp932", "xを求めよ"),
+        ("cp949", "일 더하기 일은 얼마입니까"),
+        *(("cp1252", text) for text in ("½ + ¼", "2×3×4", "6 ÷ 2", "x² + x³", "A £5 note", "5 µm", "é")),
+    ],
+)
+def test_a_windows_code_page_is_read_however_late_it_shows(read, encoding, text):
+    for above in (0, 1000):
+        rows = [{"problem": "What is the sum of 1 and 5?", "answer": "6"}] * above
+        rows.append({"problem": text, "answer": "6"})
+        assert read("a.csv", table(rows).encode(encoding)) == rows
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_random_rows_round_trip(read, seed):
     rng = random.Random(seed)
@@ -147,8 +166,9 @@ def test_a_comma_between_digits_in_a_tsv_is_warned_of_once(read, capsys):
         ("a.csv", 'problem,answer\n"a\nb",1\nq,1,234\n', "line 4: the header has 2 cells, this row 3"),
         ("a.csv", "title\nproblem,answer\nq\n", "line 3: the header has 2 cells, this row 1"),
         ("a.csv", 'problem,answer\n"q,1\nr,2\n', "line 2: unbalanced quotes"),
-        ("a.csv", "problem,answer\nсколько,1\n".encode("cp1251"), "line 2: unknown or mixed encoding"),
+        ("a.csv", "problem,answer\nсколько,1\n".encode("koi8_r"), "line 2: unknown or mixed encoding"),
         ("a.csv", "problem,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: unknown or mixed encoding"),
+        ("a.csv", b"problem,answer\n\xe9,2\n" + "é,1\n".encode(), "line 3: unknown or mixed encoding"),
         ("a.jsonl", '{"a": 1}\n\n{"a": \n{"a": 1}\n', "line 3: not valid JSON"),
         ("a.jsonl", '{"a": \n{"a": 1}\n', "line 1: not valid JSON"),
         ("a.jsonl", '{"a": 1}\n{"b": 1, "b": 2}\n', "line 2: .* b is given twice"),
@@ -272,12 +292,8 @@ def marks(source):
 def test_each_place_for_a_name_beats_the_one_after_it(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("NANOSATORI_DATA", str(tmp_path / "own"))
     (tmp_path / "math500").mkdir()  # a folder of that name hides nothing
-    for folder in (
-        "hub/HuggingFaceH4/MATH-500",
-        "shared/data/math500",
-        "checkout/data/math500",
-        "own/math500",
-    ):
+    write_jsonl(tmp_path / "shared/data/math500/test.jsonl", [{"mark": "beside the checkout"}])
+    for folder in ("hub/HuggingFaceH4/MATH-500", "checkout/data/math500", "own/math500"):
         write_jsonl(tmp_path / folder / "test.jsonl", [{"mark": folder}])
         assert marks("math500") == [folder]
     assert hub == [("test.jsonl", None)]

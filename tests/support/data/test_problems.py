@@ -82,7 +82,8 @@ def test_named_fields_beat_detected_ones(read):
         ({"problem": "q", "answer": "", "response": r"\boxed{1}"}, "the answer is empty"),
         ({"problem": {"a": 1}, "answer": "1"}, "expected text or a number"),
         ({"problem": "q", "answer": "1", "Answer": "2"}, "two fields are named answer"),
-        ({"problem": "q", "answer": "1", "grading": "maths"}, "unknown grading 'maths'"),
+        ({"problem": "q", "answer": "1", "grading": "maths"}, "unknown grading 'maths'; did you mean math"),
+        ({"problem": "q", "answer": "1", "grading": "math:tolerance=-1"}, "unknown grading"),
     ],
 )
 def test_a_malformed_row_is_an_error(read, row, words):

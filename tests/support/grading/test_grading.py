@@ -66,13 +66,10 @@ def test_a_gold_may_be_any_json_value(gold, box):
     [
         ("", "math", "empty"),
         ("$ $", "word", "empty"),
-        (float("nan"), "math", "finite"),
         (r"\frac{1}{2", "math", "braces"),
         ("x" * 3000, "math", "too long"),
         ("K", "choice", "letter"),
         ("f(1)", "python", "literal"),
-        ("1", "maths", "did you mean math"),
-        ("1", "math:tolerance=-1", "unknown grading"),
     ],
 )
 def test_a_gold_that_nothing_could_match_is_reported(gold, rule, cause):
