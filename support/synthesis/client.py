@@ -1,28 +1,26 @@
-"""A client for OpenAI-compatible chat servers: concurrent, with deadlines and bounded retries."""
+"""A client for OpenAI-compatible chat servers: concurrent, with bounded retries."""
 
 import contextlib
 import dataclasses
-import email.utils
-import http.client
-import json
 import os
 import re
 import threading
-import time
-import urllib.error
 import urllib.parse
 import urllib.request
 import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import urllib3
 
 from support.errors import RunError, UserError
 from support.metrics import say
 
 A = TypeVar("A")
-FIRST_WAIT, LONGEST_WAIT = 1.0, 600.0  # seconds; the wait doubles with each retry
+WAIT, LONGEST_WAIT = 1.0, 600  # seconds: the wait doubles with each retry, or a Retry-After header sets it
+PASSING = (408, 409, 429, *range(500, 600))  # the statuses of faults that may pass
 _ADVICE = "once the server works, run the same command to continue"
 # The values of finish_reason: for a whole reply, for a failure of the server, and for any early end.
 _WHOLE = ("", "stop", "eos", "eos_token", "stop_sequence", "end_turn")
@@ -55,11 +53,6 @@ class _InternalError(RunError):
     """HTTP 500 on every try. llama.cpp's server answers so when a prompt outgrows its context."""
 
 
-class NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> None:
-        """A redirect would carry the key to an address that the user did not give."""
-
-
 def is_url(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
@@ -78,87 +71,62 @@ def check_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/chat/completions") + ("" if parts.path.strip("/") else "/v1")
 
 
-def retry_after(header: str | None) -> float:
-    """Seconds to wait, from a Retry-After header in either form: a number or a date."""
-    try:
-        return max(0.0, float(header or 0))
-    except ValueError:
-        date = email.utils.parsedate_tz(header)
-        return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0
+def connections(url: str) -> urllib3.PoolManager:
+    """Through the proxy that the environment names for this URL, if there is one."""
+    parts = urllib.parse.urlsplit(url)
+    if not (proxy := urllib.request.getproxies().get(parts.scheme)) or urllib.request.proxy_bypass(
+        parts.netloc
+    ):
+        return urllib3.PoolManager()
+    login = urllib.parse.unquote(urllib3.util.parse_url(proxy).auth or "")
+    return urllib3.ProxyManager(proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login or None))
 
 
-def exchange(request: urllib.request.Request, timeout: float) -> tuple[int, str | None, bytes]:
-    """A reply's status, Retry-After header and body, all within `timeout` seconds.
-
-    A socket's timeout starts anew with every byte, so the reading has a thread that we can stop waiting for.
-    """
-    result: Future[tuple[int, str | None, bytes]] = Future()
-
-    def fetch() -> None:
-        try:
-            try:
-                reply = urllib.request.build_opener(NoRedirects).open(request, timeout=timeout)
-            except urllib.error.HTTPError as error:
-                reply = error
-            with reply:
-                body = bytearray()
-                while not given_up.is_set() and (part := reply.read1(1 << 16)):
-                    body += part
-                result.set_result((reply.status, reply.headers["Retry-After"], bytes(body)))
-        except Exception as error:  # raised again in the thread that waits
-            result.set_exception(error)
-
-    given_up = threading.Event()
-    threading.Thread(target=fetch, daemon=True).start()
-    if not wait([result], timeout).done:
-        given_up.set()
-        raise TimeoutError(f"timed out: no whole reply within --timeout {timeout:g} s")
-    return result.result()
-
-
-def call(server: Server, path: str, body: Any, read: Callable[[Any], A], stop: threading.Event) -> A:
-    """One JSON exchange, whose reply goes through `read`. Faults that may pass are retried until `stop`."""
-    url, key = server.url + path, server.key()
-    headers = {"Content-Type": "application/json", "User-Agent": "nanosatori"}
-    if key:
-        headers["Authorization"] = f"Bearer {key}"
-    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
-    for attempt in range(server.retries + 1):
-        status, pause = 0, FIRST_WAIT * 2 ** min(attempt, 6)
-        try:
-            status, asked_pause, reply = exchange(request, server.timeout)
-        except (OSError, http.client.HTTPException, ValueError) as error:
-            fault = f"{type(error).__name__}: {error}"
-        else:
-            if status < 300:
-                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                    return read(json.loads(reply))
-            what = "with no usable reply: " if status < 300 else ""
-            fault = f"HTTP {status} {what}{reply[:10000].decode(errors='replace')}"
-            pause = max(pause, retry_after(asked_pause))
-        fault = " ".join(server.hide_key(fault).split())[:500]
-        if status in (401, 403):
-            what = "refused the key" if key else "wants a key"
-            raise UserError(f"{url} {what} in ${server.key_variable} ({fault})")
-        if 300 <= status < 400:
-            raise UserError(f"{url} redirects, which is not followed: give the final URL ({fault})")
-        if status in (400, 413, 422):
-            raise Refused(f"{url}: {fault}")
-        if 400 <= status < 500 and status not in (408, 409, 429):
-            raise UserError(f"{url}: {fault}")
-        if pause > LONGEST_WAIT:
-            fault += f"; it asks for a wait of {pause:.0f} s"
-        if pause > LONGEST_WAIT or attempt == server.retries or stop.wait(pause):
-            break
-    raise (_InternalError if status == 500 else RunError)(
-        f"{url}: gave up after {attempt + 1} tries ({fault})"
+def call(server: Server, path: str, body: Any, read: Callable[[Any], A]) -> A:
+    """One JSON exchange, whose reply goes through `read`. A redirect could carry the key elsewhere."""
+    url, key, status = server.url + path, server.key(), 0
+    headers = {"User-Agent": "nanosatori"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    retries = urllib3.Retry(
+        server.retries,
+        allowed_methods=None,  # POST too
+        status_forcelist=PASSING,
+        backoff_factor=WAIT,
+        retry_after_max=LONGEST_WAIT,
+        raise_on_status=False,
     )
+    how: dict[str, Any] = {
+        "headers": headers,
+        "retries": retries,
+        "timeout": server.timeout,
+        "redirect": False,
+    }
+    try:
+        with connections(url) as pool:
+            reply = pool.request("POST" if body else "GET", url, json=body, **how)
+    except urllib3.exceptions.HTTPError as error:
+        fault = str(error)
+    else:
+        if (status := reply.status) < 300:
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                return read(reply.json())
+        what = "with no usable reply: " if status < 300 else ""
+        fault = f"HTTP {status} {what}{reply.data[:10000].decode(errors='replace')}"
+    fault = " ".join(server.hide_key(fault).split())[:500]
+    if status in (401, 403):
+        raise UserError(
+            f"{url} {'refused the' if key else 'wants a'} key in ${server.key_variable} ({fault})"
+        )
+    if 300 <= status < 400:
+        raise UserError(f"{url} redirects, which is not followed: give the final URL ({fault})")
+    if 400 <= status < 500 and status not in PASSING:
+        raise (Refused if status in (400, 413, 422) else UserError)(f"{url}: {fault}")
+    raise (_InternalError if status == 500 else RunError)(f"{url}: gave up ({fault})")
 
 
-def _greet(server: Server, stop: threading.Event) -> None:
+def _greet(server: Server) -> None:
     """The shortest request, which any working server answers."""
     hello = {"model": server.model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-    call(server, "/chat/completions", hello, lambda reply: reply["choices"][0]["message"], stop)
+    call(server, "/chat/completions", hello, lambda reply: reply["choices"][0]["message"])
 
 
 def _text_of(content: Any, key: str = "text") -> str:
@@ -168,7 +136,7 @@ def _text_of(content: Any, key: str = "text") -> str:
     return "" + (content or "")  # anything but text raises
 
 
-def complete(server: Server, body: dict[str, Any], stop: threading.Event) -> str | None:
+def complete(server: Server, body: dict[str, Any]) -> str | None:
     """The reply's text. Thoughts that the server split off are put back in front of it, in <think> tags."""
 
     def read(reply: Any) -> str | None:
@@ -192,10 +160,10 @@ def complete(server: Server, body: dict[str, Any], stop: threading.Event) -> str
         return f"<think>{thoughts}</think>{text}" if thoughts.strip() else text
 
     try:
-        text = call(server, "/chat/completions", {"model": server.model} | body, read, stop)
+        text = call(server, "/chat/completions", {"model": server.model} | body, read)
     except _InternalError as error:
         with contextlib.suppress(RunError):
-            _greet(dataclasses.replace(server, retries=0), stop)
+            _greet(dataclasses.replace(server, retries=0))
             raise Refused(str(error)) from None  # the server works, so the fault lies in this request
         raise
     if text is None:
@@ -209,17 +177,16 @@ def connect(server: Server) -> Server:
     """Check the address, the key and the model's name with one short request, before any long work."""
     if not (server.key().isascii() and server.key().isprintable()):
         raise UserError(f"${server.key_variable} holds characters that a key cannot have")
-    url = check_url(server.url)
-    server, stop = dataclasses.replace(server, url=url), threading.Event()
+    server = dataclasses.replace(server, url=(url := check_url(server.url)))
     try:
         if not server.model:
-            names = call(server, "/models", None, lambda reply: [str(m["id"]) for m in reply["data"]], stop)
+            names = call(server, "/models", None, lambda reply: [str(m["id"]) for m in reply["data"]])
             if len(names) != 1:
                 raise UserError(
                     f"{url} serves {len(names)} models: name one with --model-name or --critic-name"
                 )
             server = dataclasses.replace(server, model=names[0])
-        _greet(server, stop)
+        _greet(server)
     except RunError as error:
         raise UserError(str(error)) from None
     return server
@@ -248,7 +215,7 @@ def complete_all(
             "seed": zlib.crc32(repr(tuple(seed)).encode()) >> 1,
         }
         try:
-            return None if stop.is_set() else complete(server, body, stop)
+            return None if stop.is_set() else complete(server, body)
         except Refused as error:
             refusals.append(error)
         except (UserError, RunError) as error:

@@ -1,7 +1,5 @@
 """The client for OpenAI-compatible servers, against a mock on loopback."""
 
-import contextlib
-import email.utils
 import json
 import threading
 import time
@@ -46,13 +44,6 @@ class Handler(BaseHTTPRequestHandler):
     def send(self, reply):
         if reply is None:  # hang up
             return
-        if isinstance(reply, bytes):  # these bytes, and then a space at a time for as long as anyone listens
-            with contextlib.suppress(OSError):
-                self.wfile.write(reply)
-                for _ in range(500):
-                    time.sleep(0.01)
-                    self.wfile.write(b" ")
-            return
         data = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(data)} | reply.headers).items():
@@ -81,7 +72,7 @@ def serve(monkeypatch):
     """Start a server that gives the replies in turn, repeating the last. One may be a function."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(client, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(client, "WAIT", 0.001)
     started = []
 
     def serve(*replies, models=("only",)):
@@ -104,15 +95,6 @@ def serve(monkeypatch):
 def ask(mock, texts=("q",), **changes):
     calls = [(text, [number]) for number, text in enumerate(texts)]
     return client.complete_all(client.Server(mock.url, "only", **changes), calls, 0.3, 0.9, 77)
-
-
-def waits(mock, retries):
-    """The pauses between the tries of a request that never succeeds, without sitting through them."""
-    stop, pauses = threading.Event(), []
-    stop.wait = pauses.append
-    with pytest.raises(RunError):
-        client.complete(client.Server(mock.url, retries=retries), {"messages": [{"content": "q"}]}, stop)
-    return pauses
 
 
 def test_a_request_carries_the_settings_the_key_and_a_seed_of_its_own(serve):
@@ -145,19 +127,18 @@ def test_requests_overlap_up_to_the_limit_and_come_back_in_order(serve):
 def test_a_silent_server_times_out_on_each_try(serve):
     release = threading.Event()
     mock = serve(lambda text: release.wait(10) and None)
-    began = time.monotonic()
-    with pytest.raises(RunError, match="after 2 tries.*timed out"):
-        ask(mock, timeout=0.1, retries=1)
-    assert 0.2 <= time.monotonic() - began < 5
+    with pytest.raises(RunError, match="timed out"):
+        ask(mock, timeout=0.3, retries=1)
+    assert mock.messages() == ["q", "q"]
     release.set()
 
 
-@pytest.mark.parametrize(
-    "opening", [b"HTTP/1.0 200 OK\r\nX:", b"HTTP/1.0 200 OK\r\n\r\n", b"HTTP/1.0 500 No\r\n\r\n"]
-)
-def test_a_reply_that_trickles_meets_the_deadline(serve, opening):
-    with pytest.raises(RunError, match="timed out"):
-        ask(serve(opening), timeout=0.2, retries=0)
+def test_the_environments_proxy_is_used(serve, monkeypatch):
+    proxy, server = serve(says("by proxy")), serve(says("direct"))
+    monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+    assert ask(server) == ["direct"]  # no_proxy is set
+    monkeypatch.setenv("no_proxy", "")
+    assert ask(server) == ["by proxy"] and proxy.seen[0][0] == server.url + "/chat/completions"
 
 
 @pytest.mark.parametrize("status", [200, 302, 401, 403, 404, 500])
@@ -167,6 +148,11 @@ def test_an_error_quotes_the_server(serve, status):
 
 
 PASSING = {
+    **{str(status): Reply("busy", status) for status in (408, 429, 500, 502, 503)},
+    "hang-up": None,
+    "short body": Reply('{"choices"', headers={"Content-Length": 500}),
+}
+UNUSABLE = {
     "aborted": says("The ans", "abort"),
     "aborted, in another spelling": says("The ans", "aborted"),
     "short of resources": says("The ans", "insufficient_system_resource"),
@@ -175,10 +161,7 @@ PASSING = {
     "null": says(None),
     "null, with no reason": says(None, None),
     "deeply nested": Reply("[" * 100_000 + "]" * 100_000),
-    **{str(status): Reply("busy", status) for status in (408, 429, 500, 502, 503)},
-    "hang-up": None,
     "malformed JSON": Reply('{"choices": [{"mess'),
-    "short body": Reply('{"choices"', headers={"Content-Length": 500}),
     "HTML": Reply("<html>Gateway</html>"),
     "a list": Reply([1]),
     "an error under 200": Reply({"error": {"message": "overloaded"}}),
@@ -192,30 +175,29 @@ def test_a_fault_that_may_pass_is_retried_a_bounded_number_of_times(serve, fault
     mock = serve(PASSING[fault], PASSING[fault], says("a"))
     assert ask(mock, retries=2) == ["a"]
     mock = serve(PASSING[fault])
-    with pytest.raises(RunError, match="gave up after 3 tries"):
+    with pytest.raises(RunError, match="gave up"):
         ask(mock, retries=2)
     assert mock.messages().count("q") == 3
 
 
-def test_waits_double_unless_retry_after_asks_for_longer(serve, monkeypatch):
-    monkeypatch.setattr(client, "FIRST_WAIT", 1.0)
-
-    def busy(value):
-        return serve(Reply("", 429, {"Retry-After": value}))
-
-    assert waits(serve(Reply("", 503)), 9) == [1, 2, 4, 8, 16, 32, 64, 64, 64]
-    assert waits(busy(3), 3) == [3, 3, 4]
-    assert waits(busy(email.utils.formatdate(time.time() + 90, usegmt=True)), 1) == [pytest.approx(90, abs=5)]
-    for useless in ("soon", "-5", "nan", email.utils.formatdate(0, usegmt=True)):
-        assert waits(busy(useless), 1) == [1]
-    with pytest.raises(RunError, match="after 1 tries.*a wait of 86400 s"):
-        ask(busy(86400))
+@pytest.mark.parametrize("fault", UNUSABLE)
+def test_an_unusable_reply_stops_the_run_and_is_never_taken_as_text(serve, fault):
+    with pytest.raises(RunError, match="no usable reply.*run the same command"):
+        ask(serve(UNUSABLE[fault]))
 
 
-def test_the_wait_is_really_taken(serve):
-    began = time.monotonic()
-    assert ask(serve(Reply("", 429, {"Retry-After": 0.2}), says("a"))) == ["a"]
-    assert time.monotonic() - began >= 0.2
+def test_waits_double_unless_retry_after_sets_them(serve, monkeypatch):
+    def waits(reply, retries):
+        pauses = []
+        monkeypatch.setattr(time, "sleep", pauses.append)
+        with pytest.raises(RunError):
+            ask(serve(reply), retries=retries)
+        return pauses
+
+    monkeypatch.setattr(client, "WAIT", 1.0)
+    assert waits(Reply("", 503), 5) == [2, 4, 8, 16]  # the first retry is at once
+    assert waits(Reply("", 429, {"Retry-After": 3}), 2) == [3, 3]
+    assert waits(Reply("", 429, {"Retry-After": 86400}), 1) == [600]
 
 
 @pytest.mark.parametrize(("status", "words"), [(401, "refused the key"), (403, "HTTP 403"), (404, "no such")])
