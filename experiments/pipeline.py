@@ -27,18 +27,10 @@ from support.data.responses import checker
 from support.errors import UserError, visible
 from support.metrics import table
 from support.models import hub, prompts
-from support.outputs import atomic, fingerprints, runs
+from support.outputs import atomic, runs
 from support.outputs.tables import table_row
 from support.settings import Common, read_recipe, require
 from support.synthesis import client, instructions
-
-
-def outside_inputs(stage: Stage, out: Path) -> dict[str, list[str]]:
-    """The files and models that a stage reads and no stage makes, by setting."""
-    return {
-        key: [name for name in names if not Path(name).is_relative_to(out)]
-        for key, names in stage.inputs().items()
-    }
 
 
 def check_inputs(plan: Sequence[Stage], out: Path) -> None:
@@ -48,8 +40,8 @@ def check_inputs(plan: Sequence[Stage], out: Path) -> None:
             prompts.check_flags(chosen)
         checker(stage.values.get("verifier", ""))
         fields = [stage.values.get(f"{name}_field", "") for name in ("problem", "answer")]
-        for key, names in outside_inputs(stage, out).items():
-            for name in names:
+        for key, names in stage.inputs().items():
+            for name in (name for name in names if not Path(name).is_relative_to(out)):  # or a stage makes it
                 if key.endswith("data"):
                     next(read_rows(name, *fields), None)
                 elif key == "instructions":
@@ -95,12 +87,8 @@ def summary(results: dict[str, Any]) -> str:
 
 def before_and_after(out: Path) -> str:
     """The first test problem that RL turned from wrong to right by searching, or else the first of all."""
-    pairs = list(
-        zip(
-            *(atomic.read_log(out / "evaluate" / name / "responses.jsonl") for name in ("sft", "ppo")),
-            strict=False,
-        )
-    )
+    logs = (atomic.read_log(out / "evaluate" / name / "responses.jsonl") for name in ("sft", "ppo"))
+    pairs = list(zip(*logs, strict=False))
     if not pairs:
         return ""
     corrected = (
@@ -141,21 +129,17 @@ def run(settings: Settings) -> None:
         return report.write(out)
 
     with runs.lock(out / ".pipeline.lock", out):
-        finished = folders.read_json(out / "stages.json")  # {stage: its command, inputs and seconds}
+        finished = folders.read_json(out / "stages.json")  # {stage: its command and seconds}
         for number, stage in enumerate(planned, 1):
             print(f"\n[{number}/{len(planned)}] {stage.name}\n$ {stage.command(settings.ranks)}", flush=True)
             done = stage.result().exists() and stage.name in finished
-            read = {
-                key: fingerprints.content(names) for key, names in outside_inputs(stage, out).items() if names
-            }
-            identity = {"command": stage.command(), "inputs": read}
-            if done and identity.items() <= finished[stage.name].items() and not stage.outdated():
+            if done and finished[stage.name]["command"] == stage.command() and not stage.outdated():
                 print("finished earlier; skipped")
                 continue
             began = time.monotonic()
             launch(stage, settings.ranks)  # the script refuses to go on with other settings or inputs
             seconds = finished[stage.name]["seconds"] if done else round(time.monotonic() - began, 1)
-            finished[stage.name] = identity | {"seconds": seconds}
+            finished[stage.name] = {"command": stage.command(), "seconds": seconds}
             record()
         page = record()
         if results := gather_results(out):  # a recipe that only makes data evaluates no model

@@ -160,19 +160,15 @@ def teach(
 
 
 def write_problems(folder: Path, settings: Settings) -> None:
-    sizes = {
-        "train": settings.train_problems,
-        "validation": settings.test_problems,
-        "test": settings.test_problems,
-    }
-    for split, count in sizes.items():
-        atomic.write_jsonl(
-            folder / f"{split}.jsonl",
-            problems(split, count, settings.seed, settings.levels, settings.mirrors),
-        )
-    for split, name in (("validation", "beyond_validation"), ("test", "beyond")) if settings.beyond else ():
-        rows = problems(split, settings.test_problems, settings.seed, settings.beyond, settings.mirrors)
+    def write(name: str, split: str, count: int, levels: Sequence[int]) -> None:
+        rows = problems(split, count, settings.seed, levels, settings.mirrors)
         atomic.write_jsonl(folder / f"{name}.jsonl", rows)
+
+    write("train", "train", settings.train_problems, settings.levels)
+    for split, beyond in (("validation", "beyond_validation"), ("test", "beyond")):
+        write(split, split, settings.test_problems, settings.levels)
+        if settings.beyond:
+            write(beyond, split, settings.test_problems, settings.beyond)
 
 
 def train(settings: Settings) -> None:

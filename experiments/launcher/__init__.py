@@ -17,20 +17,12 @@ from pathlib import Path
 # process puts that on its path, so names such as `model` and `evaluate` stay free for other packages.
 HERE = Path(__file__).resolve().parent
 ROOT = HERE / "source" if (HERE / "source").is_dir() else HERE.parents[1]
-METHOD = ("sample", "synth", "sft", "reward", "rae", "ppo", "distill", "evaluate")
-TASKS = ("toy", "riddles", "split")
-EXPERIMENTS = (
-    *TASKS,
-    "pipeline",
-    "report",
-    "export",
-    "habits",
-    "search",
-    "ablations",
-    "compare",
-    "preflight",
-)
-MODULES = {name: name for name in METHOD} | {name: f"experiments.{name}" for name in EXPERIMENTS}
+MODULES = {  # by its bare name, each file that has a main()
+    path.stem: ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for pattern in ("*.py", "experiments/*.py")
+    for path in sorted(ROOT.glob(pattern))
+    if b"\ndef main(argv" in path.read_bytes()
+}
 
 
 def find_recipe(name: str) -> str:
@@ -57,10 +49,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if name == "recipes":
         return print(*sorted((ROOT / "recipes").rglob("*.toml")), sep="\n")
     if name == "demo":
-        name, flags = (
-            "pipeline",
-            ["--config", str(ROOT / "recipes" / "toy.toml"), "--out", "runs/demo", *flags],
-        )
+        demo = ["--config", str(ROOT / "recipes" / "toy.toml"), "--out", "runs/demo"]
+        name, flags = "pipeline", [*demo, *flags]
     if name not in MODULES:
         near = difflib.get_close_matches(name, [*MODULES, "demo", "recipes"], n=1)
         advice = f"did you mean {near[0]}?" if near else "see nanosatori --help"

@@ -203,10 +203,8 @@ class Planner:
         """
         if table not in self.tables:
             return ""
-        values, where = (
-            inputs | self.tables[table] | (inputs if name else {}),
-            f"{self.settings.config} [{table}]",
-        )
+        values = inputs | self.tables[table] | (inputs if name else {})
+        where = f"{self.settings.config} [{table}]"
         for key in marked(SCRIPTS[table].Settings, INPUT) & set(values):
             given = [values[key]] if isinstance(values[key], str) else values[key]
             found = tuple(path for each in given for path in self.resolve(each, where))
@@ -241,14 +239,8 @@ def pipeline_stages(tables: Tables, settings: Settings, place: Place | None = No
         if model:
             add("evaluate", name=f"evaluate/{name}", model=model, data=test)
             if tables["evaluate"].get("temperature"):
-                add(
-                    "evaluate",
-                    name=f"evaluate/{name}_greedy",
-                    model=model,
-                    data=test,
-                    temperature=0.0,
-                    samples=1,
-                )
+                greedy: dict[str, Any] = {"temperature": 0.0, "samples": 1}
+                add("evaluate", name=f"evaluate/{name}_greedy", model=model, data=test, **greedy)
 
     base, train, test = settings.base, settings.train, tables["evaluate"].get("data", settings.test)
     if base and "toy" in tables:

@@ -82,9 +82,8 @@ def same(stored: Any, now: Any, source: Any) -> bool:
     """Is `source`, whose content is `now`, what a run stored as `stored`?"""
     if isinstance(now, list):
         return len(stored) == len(now) and all(map(same, stored, now, source))
-    if stored in (now, source) or (
-        now == source != "" and stored.startswith("rows:")
-    ):  # or is yet to be read
+    unread = now == source != "" and stored.startswith("rows:")
+    if stored in (now, source) or unread:
         return True
     return stored == fingerprint(source) or (
         os.path.isdir(source) and stored == sampled_hash(model_files(Path(source)))

@@ -1,7 +1,6 @@
 """An output belongs to one set of settings and one process; the same command continues it."""
 
 import dataclasses
-import fcntl
 import glob
 import hashlib
 import importlib.metadata
@@ -12,9 +11,11 @@ import os
 import re
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+import filelock
 
 from support.data import overlap
 from support.data.problems import Problem
@@ -146,10 +147,8 @@ def check_and_record(path: Path, script: str, settings: Any, results: list[Path]
     """The record keeps the code that began the work, and lists any other that continued it."""
     stored, record = compare(path, script, settings, results)
     code = record_code(path)
-    first, later = (
-        {key: stored.get(key) for key in code} if stored else code,
-        stored.get("continued_with", []),
-    )
+    first = {key: stored.get(key) for key in code} if stored else code
+    later = stored.get("continued_with", [])
     if code not in (first, *later):
         later.append(code)
     warn_of_old_code([stored])
@@ -172,19 +171,15 @@ def starting_point(settings: Training, script: str) -> tuple[Path, dict[str, Any
     return folder, stored
 
 
-@contextmanager
-def lock(path: Path, out: Path) -> Iterator[None]:
-    """Keep other processes from `out`. The kernel lets go when we die, so no lock goes stale."""
+def lock(path: Path, out: Path) -> AbstractContextManager[object]:
+    """Keep other processes from `out`. The kernel lets go when we die, and the file stays as our mark."""
     refuse_reserved(out)
-    with ExitStack() as held:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(held.enter_context(path.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"--out {out} is in use by another process") from None
-        except OSError as error:
-            raise UserError(f"--out {out}: {error.strerror}") from None
-        yield
+    try:
+        return filelock.FileLock(path, preserve_lock_file=True).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"--out {out} is in use by another process") from None
+    except OSError as error:
+        raise UserError(f"--out {out}: {error.strerror}") from None
 
 
 def files_of(out: Path) -> list[Path]:

@@ -86,8 +86,9 @@ def test_a_users_recipe_beats_ours_of_the_same_name(tmp_path, monkeypatch):
 
 
 def test_every_script_can_be_launched_and_a_typo_is_named(capsys):
+    assert {"ppo": "ppo", "export": "experiments.export"}.items() <= launcher.MODULES.items()
     files = [*ROOT.glob("*.py"), *(ROOT / "experiments").glob("*.py")]
-    assert set(launcher.MODULES) == {path.stem for path in files if "\ndef main(" in path.read_text()}
+    assert set(launcher.MODULES) >= {path.stem for path in files if '"__main__"' in path.read_text()}
     with pytest.raises(SystemExit) as stopped:
         launcher.main(["pop"])
     assert stopped.value.code == 2 and "did you mean ppo?" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 """The rules of the project's layout."""
 
+import ast
+import graphlib
 import re
 from collections import Counter
 
@@ -22,6 +24,27 @@ def test_support_neither_imports_nor_names_the_method():
     names = r"<\|(continue|reflect|explore)\|>|reflect_status|\b(ORM|PPO)\b"
     forbidden = rf"^\s*(from|import) ({above})\b|{names}"
     assert [path for path, text in sources("support").items() if re.search(forbidden, text, re.M)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside a function, or only for a type checker, count too."""
+    paths = [*ROOT.glob("*.py"), *sources("support", "experiments", "benchmarks", "examples")]
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in paths
+    }
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in modules else node.module for name in names)
+
+    graph = {name: set(imported(path)) & set(modules) for name, path in modules.items()}
+    assert {"model", "support.cli"} <= graph["ppo"]
+    graphlib.TopologicalSorter(graph).prepare()  # which raises CycleError, naming the circle
 
 
 def test_no_test_file_imports_another():
