@@ -9,34 +9,27 @@ The page has no script and loads nothing, and all that it quotes from a run is e
 """
 
 import contextlib
-import itertools
 import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import coat
 from experiments.pages import charts, versus, walkthrough
-from experiments.pages.answers import Section, answer_html, grid, problem_html, rollout_html, table
+from experiments.pages.answers import Section, grid, rollout_html, table
 from experiments.pages.charts import Point, chart, curves, escape
-from experiments.workflow import folders
 from experiments.workflow.folders import HEALTH, TAIL_BYTES, Row, Run, read_json, read_log, read_run
 from support import cli, metrics
 from support.errors import UserError, visible
 from support.outputs import atomic
 from support.outputs.runs import refuse_reserved
 from support.outputs.tables import table_row
-from support.settings import NonNegative, Several, require
-
-MODELS, TRAINED, POINTS = folders.MODELS, folders.TRAINED, charts.POINTS
+from support.settings import NonNegative, require
 
 STARTS = {"plain": "problem", "from_right": "right prefix", "from_wrong": "wrong prefix"}
-TOKENS_NOTE = (
-    "These are the latest right and wrong rollouts from each kind of start. " + walkthrough.ADVANTAGES
-)
 STAGE_NOTES = {
     "sft": "Format tuning (sft) imitates the demonstrations.",
     "reward": "The ORM (reward) learns to score right attempts above wrong ones; RM@k is how often the "
@@ -45,18 +38,14 @@ STAGE_NOTES = {
 }
 OUR_PAGE = re.compile(rb"<!doctype html>\n.*<title>nanosatori: ", re.DOTALL)
 OUR_FIGURE = re.compile(rb"<svg [^>]*" + re.escape(charts.STYLE.encode()))
-HEAD_ROWS = 200  # what is read of a responses file
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    run: Several = ""  # the --out of a pipeline, a training run or an evaluation; several are compared
+    run: tuple[str, ...] = ()  # the --out of a pipeline, a training run or an evaluation, or of several
     out: str = ""  # the page; when empty, report.html (of several, comparison.html) in the first folder
     figure: str = ""  # also write the main figure to this SVG file
     watch: NonNegative = 0.0  # write again every so many seconds, until Ctrl-C; 0 writes once
-
-
-# Charts
 
 
 def accuracy_point(x: int, figures: Row) -> Point:
@@ -67,9 +56,7 @@ def accuracy_chart(run: Run, data: str) -> str:
     models = run.results[data]
     settings = read_json(run.evaluated[next(iter(models))] / "settings.json")
     temperature = None if settings.get("responses") else settings.get("temperature")
-    name = (
-        "" if temperature is None else f"sampled at temperature {temperature:g}" if temperature else "greedy"
-    )
+    name = {None: "", 0: "greedy"}.get(temperature, f"sampled at temperature {temperature}")
     series = {name: [accuracy_point(x, figures) for x, figures in enumerate(models.values())]}
     if greedy := [accuracy_point(x, f["greedy"]) for x, f in enumerate(models.values()) if f["greedy"]]:
         series["greedy"] = greedy
@@ -119,22 +106,6 @@ def difficulty_charts(data: str, models: Mapping[str, Row]) -> list[str]:
     ]
 
 
-def behaviour_charts(data: str, models: Mapping[str, Row]) -> list[str]:
-    listed = list(enumerate(models.values()))
-    flips = {
-        kind.replace("_", " "): [Point(x, figures[kind]) for x, figures in listed]
-        for kind in ("wrong_to_right", "right_to_wrong", "wrong_to_wrong")
-    }
-    actions = {
-        name: [Point(x, figures["actions"].get(name, 0)) for x, figures in listed]
-        for name in map(coat.action_name, coat.ACTIONS)
-    }
-    return [
-        chart(f"Changed answers: {data}", flips, "model", "responses", list(models), bars=True),
-        chart(f"Action use: {data}", actions, "model", "uses per response", list(models), bars=True),
-    ]
-
-
 def loss_charts(stage: str, rows: Sequence[Row]) -> list[str]:
     picks = {"rm_at_k": "top-scored of k", "random_at_k": "random of k"}
     return [
@@ -149,23 +120,7 @@ def main_panels(run: Run) -> list[str]:
     return [panel for panel in panels if panel]
 
 
-# Answers
-
-
-def compared_answers(run: Run) -> str:
-    problems: dict[tuple[str, str], dict[str, Row]] = {}
-    for name, path in run.evaluated.items():
-        for row in read_log(path / "responses.jsonl", first=HEAD_ROWS):
-            problems.setdefault((row.get("problem", ""), row.get("answer", "")), {}).setdefault(name, row)
-    patterns: dict[tuple[bool, ...], dict[str, Row]] = {}
-    for rows in problems.values():
-        patterns.setdefault(tuple(row["correct"] for row in rows.values()), rows)
-    chosen = [*patterns.values(), *(rows for rows in problems.values() if rows not in patterns.values())]
-    return "".join(
-        problem_html(next(iter(rows.values())))
-        + grid(itertools.starmap(answer_html, rows.items()), "answers")
-        for rows in chosen[:4]
-    )
+# The page
 
 
 def rollouts(folder: Path) -> str:
@@ -181,84 +136,47 @@ def rollouts(folder: Path) -> str:
     return grid(cards, "answers wide")
 
 
-# The page
-
-
-def accuracy_note(run: Run) -> str:
-    note = "The intervals are 95% Wilson intervals. They count problems, not responses."
-    for data, models in run.results.items():
-        tuned = models.get("sft", {})
-        if (greedy := tuned.get("greedy")) and greedy["accuracy"] > max(0.9, tuned["interval"][1]):
-            return note + (
-                f" On {data}, greedy accuracy is already {greedy['accuracy']:.0%} after format tuning (sft). "
-                "Greedy decoding takes the likeliest token every time, and the demonstrations have made the "
-                "likeliest path a good one. Sampling sometimes leaves that path, say by ending before a "
-                f"check, and is right {tuned['accuracy']:.0%} of the time. RL trains on samples, so look for "
-                "its gain in the sampled bars."
-            )
-    return note
-
-
 def synthesis(folder: Path) -> Section:
     made = read_json(folder / "synth" / "demonstrations.jsonl.yield.json")
-    counts = [{"outcome": f"kept as type {kind}", "count": n} for kind, n in made.get("kept", {}).items()]
+    counts = [
+        {"outcome": f"kept as type {kind}", "count": n, "meaning": walkthrough.TYPES.get(kind, "")}
+        for kind, n in made.get("kept", {}).items()
+    ]
     counts += [{"outcome": f"dropped: {why}", "count": n} for why, n in made.get("dropped", {}).items()]
-    note = (
-        f"Synthesis ran on {made.get('problems')} problems. A demonstration's type says what the critic did."
-    )
-    return "Synthesis", note, walkthrough.type_examples(folder) + table(counts)
-
-
-def training(run: Run) -> Iterable[Section]:
-    """In the order of the stages, with neighbouring supervised ones together."""
-    for is_rl, group in itertools.groupby(run.logs, key=lambda path: path in run.rl()):
-        paths = list(group)
-        if not is_rl:
-            losses = grid(panel for path in paths for panel in loss_charts(path.name, run.logs[path]))
-            notes = [STAGE_NOTES[path.name] for path in paths if path.name in STAGE_NOTES]
-            heading = "Supervised training" + (", round 2" if paths[0].name == "round2_sft" else "")
-            yield heading, " ".join([*notes, "The loss is on training batches."]), losses
-            continue
-        for path in paths:
-            rows = run.logs[path]
-            note = f"PPO logged {len(rows)} steps. A rollout starts from a problem or a prefix of an attempt."
-            yield f"Reinforcement learning: {path.name}", note, rl_charts(rows)
-            yield f"Rollouts: {path.name}", TOKENS_NOTE, rollouts(path)
+    return "Synthesis", f"Synthesis ran on {made.get('problems')} problems.", table(counts)
 
 
 def sections(run: Run) -> Iterable[Section]:
     """The result, and then the method in its order. A body is empty if the run has nothing for it."""
-
-    def each_data(draw: Callable[[str, Mapping[str, Row]], list[str]]) -> str:
-        return grid(panel for data, models in run.results.items() for panel in draw(data, models))
-
     figures = [
         {"model": name} | table_row(data, result)
         for data, models in run.results.items()
         for name, result in models.items()
     ]
     accuracy = grid([*(accuracy_chart(run, data) for data in run.results), table(figures)], "overview")
-    yield "Accuracy by stage", accuracy_note(run), accuracy
+    yield "Accuracy by stage", "The 95% Wilson intervals count problems, not responses.", accuracy
     note = (
         "A response is a chain of steps, each opened by an action: continue the work, reflect on it, or "
         "explore another way. The first step has no action."
     )
     yield "One problem through the method", note, walkthrough.one_problem(run.folder)
     yield synthesis(run.folder)
-    yield from training(run)
-    yield "Difficulty", "The levels come from the data.", each_data(difficulty_charts)
-    note = "We compare the first answer that a response reflected on with its final answer."
-    yield "Self-correction", note, each_data(behaviour_charts)
-    note = "These come from the start of the test data, and differ in which models solve them."
-    yield "Sample answers", note, compared_answers(run)
-    stages = [
-        {"stage": name, "seconds": stage["seconds"], "command": stage["command"]}
-        for name, stage in read_json(run.folder / "stages.json").items()
-    ]
-    yield "Finished stages", "You can run each command by itself, from the checkout.", table(stages)
+    supervised = {path.name: rows for path, rows in run.logs.items() if path not in run.rl()}
+    note = " ".join(STAGE_NOTES[name] for name in supervised if name in STAGE_NOTES)
+    losses = grid(panel for name, rows in supervised.items() for panel in loss_charts(name, rows))
+    yield "Supervised training", f"{note} The loss is on training batches.", losses
+    for path, rows in run.rl().items():
+        note = f"PPO logged {len(rows)} steps. A rollout starts from a problem or a prefix of an attempt."
+        yield f"Reinforcement learning: {path.name}", note, rl_charts(rows)
+        note = f"The latest right and wrong rollouts from each kind of start. {walkthrough.ADVANTAGES}"
+        yield f"Rollouts: {path.name}", note, rollouts(path)
+    by_level = grid(
+        panel for data, models in run.results.items() for panel in difficulty_charts(data, models)
+    )
+    yield "Difficulty", "The levels come from the data.", by_level
 
 
-def document(runs: Sequence[Run], parts: Iterable[Section], refresh: float) -> str:
+def document(runs: Sequence[Run], parts: Iterable[Section], refresh: float = 0) -> str:
     title = escape(", ".join(versus.labels(runs)))
     body = "\n".join(
         f"<h2>{escape(heading)}</h2><p>{escape(note)}</p>{content}"
@@ -277,10 +195,6 @@ def document(runs: Sequence[Run], parts: Iterable[Section], refresh: float) -> s
 {body or "<p>The run has begun, and has logged nothing yet.</p>"}
 </body></html>
 """
-
-
-def page(run: Run, refresh: float = 0) -> str:
-    return document([run], sections(run), refresh)
 
 
 def check_ours(path: Path, ours: re.Pattern[bytes], flag: str) -> None:
@@ -304,12 +218,13 @@ def save(path: Path, text: str) -> Path:
 
 def write(folder: Path) -> Path:
     check_ours(folder / "report.html", OUR_PAGE, "--out")
-    return save(folder / "report.html", page(read_run(folder.resolve())))
+    run = read_run(folder.resolve())
+    return save(folder / "report.html", document([run], sections(run)))
 
 
 def report(settings: Settings) -> None:
     require(settings, "run")
-    given = [Path(name) for name in ([settings.run] if isinstance(settings.run, str) else settings.run)]
+    given = [Path(name) for name in settings.run]
     places = [Path(os.path.abspath(folder)) for folder in given]  # a link keeps its own name
     if len(set(places)) < len(places):
         raise UserError(f"--run names {max(places, key=places.count)} twice")

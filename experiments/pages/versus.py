@@ -203,11 +203,8 @@ def sections(runs: Sequence[Run], paired: Sequence[Pairing]) -> Iterator[Section
         for data, models in run.results.items()
         for model, result in models.items()
     ]
-    yield (
-        "Accuracy",
-        "Each evaluation is shown by itself, on all its problems.",
-        grid(accuracy_charts(runs)) + table(figures),
-    )
+    note = "Each evaluation is shown by itself, on all its problems."
+    yield "Accuracy", note, grid(accuracy_charts(runs)) + table(figures)
     note = (
         "The difference is taken on each problem that both evaluations have. The interval covers the random "
         "choice of problems and answers. It does not cover training with another seed."

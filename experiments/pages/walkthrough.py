@@ -34,23 +34,6 @@ def part(heading: str, note: str, cards: Sequence[str]) -> str:
     return f"<h3>{escape(heading)}</h3><p>{escape(note)}</p>{grid(cards, 'answers')}"
 
 
-def read_demonstrations(folder: Path) -> list[Row]:
-    return read_log(folder / "synth" / "demonstrations.jsonl", first=SEARCHED_ROWS)
-
-
-def type_examples(folder: Path) -> str:
-    """Each type's definition, with the shortest demonstration of that type."""
-    by_type = evaluate.grouped((row["type"], row) for row in read_demonstrations(folder))
-    cards = []
-    for kind, meaning in TYPES.items():
-        body = "<p>No example here.</p>"
-        if kind in by_type:
-            row = min(by_type[kind], key=lambda row: len(row["problem"] + row["response"]))
-            body = problem_html(row) + steps_html(coat.split_steps(row["response"]))
-        cards.append(card(f"Type {kind}", body, meaning))
-    return grid(cards) if by_type else ""
-
-
 def synthesis_part(row: Row) -> str:
     steps = coat.split_steps(row["response"])
     first = [step.action for step in steps].index(coat.REFLECT)
@@ -86,19 +69,13 @@ def restart_part(state: Row, dropped: str) -> str:
     ended, pool = ("right", "D+") if state["reflect_status"] > 0 else ("wrong", "D-")
     mark = "cut here" if dropped else "cut here, with no step dropped"
     attempt = f'{steps_html(kept)}<div class="cut">{mark}{steps_html(coat.split_steps(dropped))}</div>'
+    restart = card("The restart state", steps_html([*kept, forced]), f"It joins {pool}.")
     return part(
         "An attempt is cut into a restart state",
         "The format-tuned model tries the problem. A few last steps, or none, are dropped from an attempt, "
         "and a reflection is forced in their place. States from right attempts form D+, and those from wrong "
         "ones D-. PPO starts from both, as well as from problems.",
-        [
-            card("The attempt", attempt, f"It ended {ended}."),
-            card(
-                "The restart state",
-                steps_html([*kept, forced]),
-                f"Its attempt ended {ended}, so it joins {pool}.",
-            ),
-        ],
+        [card("The attempt", attempt, f"It ended {ended}."), restart],
     )
 
 
@@ -114,7 +91,8 @@ def rollout_part(row: Row) -> str:
 
 def one_problem(folder: Path) -> str:
     """Best is a problem that all stages logged, and repaired. If none is, the page says where it changes."""
-    reviewed = [row for row in read_demonstrations(folder) if coat.REFLECT in row["response"]]
+    demonstrations = read_log(folder / "synth" / "demonstrations.jsonl", first=SEARCHED_ROWS)
+    reviewed = [row for row in demonstrations if coat.REFLECT in row["response"]]
     reviewed.sort(key=lambda row: (row["type"] != "III-I", len(row["response"])))
     taught = evaluate.grouped((row["problem"], row) for row in reviewed)
     sampled = read_log(folder / "sample" / "responses.jsonl", first=SEARCHED_ROWS)
@@ -128,13 +106,8 @@ def one_problem(folder: Path) -> str:
         found = (start["problem"] in taught) + (dropped(start) is not None)
         corrected = start["reflect_status"] < 0 and start.get("correct", True)
         repaired = any(row["type"] == "III-I" for row in taught.get(start["problem"], []))
-        return (
-            found,
-            corrected,
-            repaired,
-            bool(dropped(start)),
-            -len(start["prefix"] + start.get("response", "")),
-        )
+        length = len(start["prefix"] + start.get("response", ""))
+        return found, corrected, repaired, bool(dropped(start)), -length
 
     starts = rollouts or read_log(folder / "rae" / "restarts.jsonl", first=SEARCHED_ROWS)
     start = max(starts, key=merit, default=None)

@@ -38,9 +38,6 @@ def results_table(results: dict[str, dict[str, Any]]) -> str:
     rows = [table_row(name, result) for name, result in results.items()]
     maths = [results[name] for name in MATHS if "paper" in results.get(name, {})]
     if len(maths) == len(MATHS):
-        row = {"data": "maths mean", "accuracy": f"{mean(result['accuracy'] for result in maths):.1%}"}
-        rows.append(
-            row
-            | {title: f"{mean(r['paper'][key] for r in maths):.1%}" for key, title in PAPER_MODELS.items()}
-        )
+        theirs = {title: f"{mean(r['paper'][key] for r in maths):.1%}" for key, title in PAPER_MODELS.items()}
+        rows.append({"data": "maths mean", "accuracy": f"{mean(r['accuracy'] for r in maths):.1%}"} | theirs)
     return table(rows)
