@@ -8,13 +8,11 @@ run it on the stand-in for one, as docs/scale.md shows.
 """
 
 import json
-import random
-import string
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -31,15 +29,11 @@ from support.training import ranks
 
 MOST = 1.15  # the plan over the reserved peak
 TOKENS = 151668  # Qwen2.5's, with the action tokens
-QWEN = shapes.SHAPES | {
-    "0.5B": shapes.shape(896, 4864, 24, (14, 2), 151936, tied=True),
-    "3B": shapes.shape(2048, 11008, 36, (16, 2), 151936, tied=True),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ppo.Settings):
-    shape: Literal["0.5B", "1.5B", "3B", "7B"] = "0.5B"  # of Qwen2.5, in place of --model and --orm
+    shape: shapes.Shape = "0.5B"  # of Qwen2.5, in place of --model and --orm
     prompt_tokens: int = 256  # of every problem, in place of --data
 
 
@@ -63,11 +57,9 @@ def write_zeros(folder: Path, config: dict[str, Any], head: model.Head) -> None:
 
 def with_inputs(settings: Settings, folder: Path) -> Settings:
     def write() -> None:
-        write_zeros(folder / "policy", QWEN[settings.shape], "language")
-        write_zeros(folder / "orm", QWEN[settings.shape], "scalar")
-        rng, count = random.Random(0), settings.rollout_size
-        texts = ("".join(rng.choices(string.ascii_letters, k=settings.prompt_tokens)) for _ in range(count))
-        atomic.write_jsonl(folder / "problems.jsonl", ({"problem": text, "answer": "1"} for text in texts))
+        write_zeros(folder / "policy", shapes.SHAPES[settings.shape], "language")
+        write_zeros(folder / "orm", shapes.SHAPES[settings.shape], "scalar")
+        shapes.write_problems(folder / "problems.jsonl", settings.rollout_size, *[settings.prompt_tokens] * 2)
 
     ranks.on_first(write)
     policy, orm, data = (str(folder / name) for name in ("policy", "orm", "problems.jsonl"))

@@ -1,10 +1,15 @@
-"""Checkpoints with random weights in the shape of real models, and problems for them. Nothing is fetched."""
+"""Write a model with random weights in a real model's shape, and problems for it. Nothing is fetched.
+
+python -m benchmarks.shapes --shape 1.5B --out DIR    # DIR/model and DIR/problems.jsonl
+"""
 
 import math
 import random
 import string
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 import torch
@@ -12,9 +17,11 @@ from torch import Tensor
 
 import coat
 import model
+from support import cli
 from support.models import hub
 from support.models.weights import TABLES
 from support.outputs import atomic
+from support.settings import Count, require
 
 END = "<|endoftext|>"
 SPARE_ROWS = 128  # Qwen's tables have rows beyond its tokens
@@ -37,10 +44,22 @@ def shape(
     }
 
 
-SHAPES = {  # of Qwen2.5-Math
+Shape = Literal["tiny", "0.5B", "1.5B", "3B", "7B"]
+SHAPES = {  # of Qwen2.5, with the context of its maths models
+    "tiny": shape(32, 64, 2, (4, 2), 512, tied=True),
+    "0.5B": shape(896, 4864, 24, (14, 2), 151936, tied=True),
     "1.5B": shape(1536, 8960, 28, (12, 2), 151936, tied=True),
+    "3B": shape(2048, 11008, 36, (16, 2), 151936, tied=True),
     "7B": shape(3584, 18944, 28, (28, 4), 152064, tied=False),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    out: str = ""  # a new folder
+    shape: Shape = "1.5B"  # of Qwen2.5
+    prompt_tokens: Count = 150  # on average
+    response_tokens: Count = 256  # on average, at temperature 1
 
 
 def make_tokenizer(size: int) -> coat.Tokenizer:
@@ -53,7 +72,7 @@ def make_tokenizer(size: int) -> coat.Tokenizer:
     return coat.Tokenizer(backend, {"eos_token": END, coat.MARKER: coat.PLACE}, add_actions=True)
 
 
-def write_model(folder: Path, config: dict[str, Any], mean_length: int, device: torch.device) -> None:
+def write_model(folder: Path, config: dict[str, Any], mean_length: int) -> None:
     """At temperature 1, each token ends a response with a chance of about 1 in `mean_length`.
 
     So lengths are ragged under any sampler. Channel 0 of the residual stream is 1 for every token, no
@@ -62,10 +81,10 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int, device: 
     tokenizer = make_tokenizer(config["vocab_size"] - SPARE_ROWS + 4)  # like Qwen's, no multiple of 8
     with torch.device("meta"):
         blank = model.Transformer(model.read_architecture(config, str(folder)))
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
 
     def weight(name: str, size: torch.Size) -> Tensor:
-        values = torch.randn(size, generator=generator, device=device)
+        values = torch.randn(size, generator=generator, device=generator.device)
         if name in TABLES:
             values[:, 0] = 1
             values[tokenizer.eos_id, 0] += math.log(tokenizer.size / (mean_length - 1))
@@ -77,14 +96,30 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int, device: 
             values *= size[-1] ** -0.5 if values.dim() == 2 else 1
         return values.bfloat16()
 
-    atomic.empty_folder(folder)
+    folder.mkdir(parents=True)
     hub.write_tensors(folder, ((name, weight(name, p.shape)) for name, p in blank.named_parameters()))
     config = model.export_config(blank, torch.bfloat16) | tokenizer.save(folder)
     atomic.write_json(folder / "config.json", config)
 
 
-def write_problems(path: Path, count: int, mean_length: int) -> None:
+def write_problems(path: Path, count: int, shortest: int, longest: int) -> None:
     rng = random.Random(0)
-    lengths = (rng.randint(mean_length // 2, mean_length * 3 // 2) for _ in range(count))
-    texts = ("".join(rng.choices(string.ascii_lowercase, k=length)) for length in lengths)
+    texts = (
+        "".join(rng.choices(string.ascii_letters, k=rng.randint(shortest, longest))) for _ in range(count)
+    )
     atomic.write_jsonl(path, ({"problem": text, "answer": "1"} for text in texts))
+
+
+def run(settings: Settings) -> None:
+    require(settings, "out")
+    out, tokens = Path(settings.out), settings.prompt_tokens
+    write_model(out / "model", SHAPES[settings.shape], settings.response_tokens)
+    write_problems(out / "problems.jsonl", 128, tokens // 2, tokens * 3 // 2)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cli.run(run, Settings, "shapes", argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,210 +1,144 @@
 """Sampling and one RL step, against the peers, on the same weights, prompts, precision and threads.
 
     pip install -r benchmarks/requirements.txt
-    python -m benchmarks.speed --minutes 25
+    python -m benchmarks.speed --threads 2 --rounds 1 --only ours generate ours-group trl
 
-Sampling: ours, generate and continuous (transformers), vllm. One step: ours-group, ours-gae,
-trl, all with LoRA if --lora-rank is set.
-Short trials pick each peer's settings; then the contenders take turns. Each
-measurement has a process of its own, and loading and warm-up are not timed.
+Sampling: ours, generate (transformers) and vllm. One step: ours-group (GRPO), ours-gae (PPO) and trl
+(GRPO), in which no group has equal rewards; ours-skipping is ours-group with some that do.
+The contenders take turns, each in a process of its own. Loading and warm-up are not timed.
 """
 
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import os
-import platform
-import re
-import time
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from statistics import median
 
 import torch
 import torch.nn.functional as F
 
-import model
-from benchmarks import sampling, step, tables, workload
-from benchmarks.workload import Figures, Options, Settings
+from benchmarks import sampling, step, workload
+from benchmarks.workload import Figures, Settings
 from support import cli
-from support.errors import UserError
-from support.metrics import say
+from support.errors import RunError, UserError
+from support.metrics import peak_memory_gb, say, table
 from support.models import hub
-from support.outputs import atomic
-from support.settings import FREE, flag, marked
 from support.training import ranks
 
-Measure = Callable[[Settings, Options], Figures]
-FAR_BEHIND = 0.6  # continuous batching gets full rounds if its trial reaches this share of generate's
-STEPS = ("ours-group", "ours-gae", "trl")
-
-
-@dataclass(frozen=True)
-class Contender:
-    measure: Measure
-    options: Callable[[Settings], list[Options]]
-    trial: Measure | None = None  # picks among the options
-
-
-CONTENDERS = {  # in the order of their turns, which is also their claim on --minutes
-    "ours": Contender(sampling.ours, lambda settings: [{"slots": settings.slots}]),
-    "ours-group": Contender(step.ours, lambda _: [{"advantage": "group"}]),
-    "ours-gae": Contender(step.ours, lambda _: [{"advantage": "gae"}]),
-    "generate": Contender(sampling.generate, sampling.generate_options, sampling.generate_trial),
-    "trl": Contender(step.trl, step.trl_options, step.trl_trial),
-    "continuous": Contender(sampling.continuous, sampling.continuous_options, sampling.continuous_trial),
-    "vllm": Contender(sampling.vllm, lambda _: [{}]),
+Measure = Callable[[Settings], Figures]
+SAMPLERS: dict[str, Measure] = {"ours": sampling.ours, "generate": sampling.generate, "vllm": sampling.vllm}
+STEPS: dict[str, Measure] = {
+    "ours-group": partial(step.ours, advantage="group"),
+    "ours-skipping": partial(step.ours, advantage="group", skipping=True),
+    "ours-gae": partial(step.ours, advantage="gae"),
+    "trl": step.trl,
 }
+PEERS = {"generate": "transformers", "vllm": "vllm", "trl": "trl"}  # and the package that each needs
+PROBES = {"cuda": ((4096, 8192), 1 << 32), "cpu": ((512, 1024, 2048), 1 << 29)}  # matrices' sides; bytes
 
 
-def machine(settings: Settings, options: Options) -> Figures:
-    """The hardware, and its fastest matrix multiply over several sizes and the ways that torch offers."""
-    (device, dtype), speeds = ranks.start(settings), {}
-    for size in options.get("sizes") or ((4096, 8192) if device.type == "cuda" else (512, 1024, 2048)):
+def fastest(work: Callable[[], object]) -> float:
+    return min(workload.timed(work)[1] for _ in range(8))
+
+
+def machine(settings: Settings) -> Figures:
+    """The fastest matrix multiply of the ways that torch offers, and the memory's bandwidth."""
+    (device, dtype), rates = ranks.start(settings), []
+    sizes, moved = PROBES[device.type]
+    for size in sizes:
         x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-        ways = {"torch.mm": partial(torch.mm, x, weight), "F.linear": partial(F.linear, x, weight)}
+        ways = [partial(torch.mm, x, weight), partial(F.linear, x, weight)]
         if x.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, size)
-            ways["packed oneDNN"] = partial(
-                torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""
-            )
-        for way, multiply in ways.items():
-            seconds = [workload.timed(multiply)[1] for _ in range(3)]
-            while sum(seconds) < 0.5:
-                seconds.append(workload.timed(multiply)[1])
-            speeds[f"{way} at size {size}"] = 2 * size**3 / min(seconds)
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    parts = [torch.cuda.get_device_name(device)] if device.type == "cuda" else []
-    parts += [f"{named[1] if named else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"]
-    parts += [f"threads {torch.get_num_threads()}", str(dtype), f"Python {platform.python_version()}"]
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    parts += [
-        f"{name} {installed[name]}"
-        for name in ("torch", "transformers", "trl", "peft", "vllm")
-        if name in installed
-    ]
-    return {
-        "peak": max(speeds.values()),
-        "way": max(speeds, key=speeds.__getitem__),
-        "about": ", ".join(parts),
-    }
+            ways.append(partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))
+        rates += [2 * size**3 / fastest(way) for way in ways]
+    source, target = torch.ones(2, moved // 8, device=device)
+    bandwidth = max(source.nbytes / fastest(source.sum), moved / fastest(lambda: target.copy_(source)))
+    name = torch.cuda.get_device_name(device) if source.is_cuda else torch.backends.cpu.get_cpu_capability()
+    about = f"{name}, {torch.get_num_threads()} threads, {dtype}"
+    return {"about": about, "FLOP/s": max(rates), "bytes/s": bandwidth}
 
 
-def seeded(measure: Measure, settings: Settings, options: Options) -> Figures:
+def seeded(measure: Measure, settings: Settings) -> Figures:
     torch.manual_seed(settings.seed)
-    return measure(settings, options)
+    random.seed(settings.seed)
+    figures = measure(settings)
+    return {"peak GB": peak_memory_gb(ranks.start(settings)[0])} | figures
 
 
-class Log:
-    """The measurements so far, kept in --out. Those that failed are tried again when a run continues."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.path, free = Path(settings.out), marked(Settings, FREE) - {"slots", "micro_tokens", "device"}
-        fixed = {name: str(value) for name, value in asdict(settings).items() if name not in free}
-        first, *rows = list(atomic.read_log(self.path)) or [fixed]
-        if changed := [flag(name) for name in fixed if first.get(name, fixed[name]) != fixed[name]]:
-            raise UserError(f"{self.path} was measured with another {', '.join(changed)}; choose a new --out")
-        self.rows = [row for row in rows if "error" not in row]
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        atomic.write_jsonl(self.path, [fixed, *self.rows])
-        self.settings = replace(settings, model=str(hub.model_folder(settings.model)))
-
-    def find(self, name: str, kind: str) -> list[Figures]:
-        return [row for row in self.rows if (row["name"], row["kind"]) == (name, kind) and "error" not in row]
-
-    def take(self, name: str, kind: str, measure: Measure, options: Options, number: int = 0) -> bool:
-        """Measure in a new process, unless the figures are here already. Returns whether there are any."""
-        if any((row["options"], row["number"]) == (options, number) for row in self.find(name, kind)):
-            return True
-        row: Figures = {"name": name, "kind": kind, "options": options, "number": number}
-        settings, began = replace(self.settings, seed=self.settings.seed + number), time.monotonic()
-        try:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                row |= pool.submit(seeded, measure, settings, options).result()
-        except Exception as error:  # a peer may be absent, or fail in any way
-            row["error"] = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-        row["wall"] = time.monotonic() - began
-        self.rows.append(row)
-        atomic.append_jsonl(self.path, [row])
-        outcome = (
-            f"{row['tokens']} tokens in {row['seconds']:.1f} s"
-            if "tokens" in row
-            else row.get("error", "done")
-        )
-        say(f"{name}, {kind} {options or ''}: {outcome} [{row['wall']:.0f} s in all]")
-        return "error" not in row
-
-    def best_trial(self, name: str) -> Figures | None:
-        return max(self.find(name, "trial"), key=tables.rate, default=None)
+def alone(measure: Measure, settings: Settings) -> Figures:
+    """Measure in a new process, so that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(seeded, measure, settings).result()
 
 
-def choose_options(name: str, log: Log) -> Options | None:
-    """The settings for a contender's full rounds, if it gets any."""
-    contender = CONTENDERS[name]
-    candidates = contender.options(log.settings)
-    if not contender.trial:
-        return candidates[0]
-    for options in candidates:
-        log.take(name, "trial", contender.trial, options)
-    best, rival = log.best_trial(name), log.best_trial("generate")
-    if best and rival and name == "trl":  # it samples with generate, so it gets the cache that won there
-        return best["options"] | {"cache": rival["options"]["cache"]}
-    if best and rival and name == "continuous" and tables.rate(best) < FAR_BEHIND * tables.rate(rival):
-        note = f"no full rounds: its best trial is {tables.rate(best) / tables.rate(rival):.0%} of generate's"
-        log.rows.append({"name": name, "kind": "verdict", "note": note})
-        return None
-    return best["options"] if best else None
+def spread(values: Sequence[float]) -> str:
+    return f"{median(values):.1f}" + (f" ({min(values):.1f} to {max(values):.1f})" if values[1:] else "")
 
 
-def report(log: Log) -> str:
-    settings, best = log.settings, max(log.find("machine", "peak"), key=lambda row: row["peak"])
-    limit = best["peak"] / workload.token_flops(model.architecture(settings.model))
-    rounds = {name: rows for name in CONTENDERS if (rows := log.find(name, "round"))}
-    notes = [
-        f"- {r['name']}, {r['kind']}: {text}" for r in log.rows if (text := r.get("error", r.get("note")))
-    ]
-    parts = [
-        f"{best['about']}.\nMatrix-multiply peak: {best['peak'] / 1e9:.0f} GFLOP/s ({best['way']}), "
-        f"which limits sampling to {limit:.0f} tokens/s. Figures are medians (lowest to highest).",
-        f"## Sampling: {settings.limit} problems x {settings.samples}, {settings.max_new_tokens} new tokens",
-        tables.sampling({name: rows for name, rows in rounds.items() if name not in STEPS}, limit),
-        f"## RL step: {settings.step_prompts} x {settings.step_samples}, {settings.step_tokens} new tokens",
-        tables.step({name: rows for name, rows in rounds.items() if name in STEPS}, best["peak"]),
-        "## Trials: decoding from halfway, without reading prompts; for trl, forward and backward",
-        tables.trials([row for name in CONTENDERS for row in log.find(name, "trial")]),
-        "\n".join(dict.fromkeys(notes)),
-    ]
-    return "\n\n".join(filter(None, parts))
+def rows_of(rounds: dict[str, list[Figures]], limits: Figures) -> list[dict[str, str]]:
+    """Medians. Samplers draw different lengths, so they are compared by their rates, and steps by time."""
+    rows, costs = [], {}
+    for name, its in rounds.items():
+        typical = {key: median(each[key] for each in its) for key in its[0] if its[0][key] is not None}
+        row = {"": name, "tokens": f"{typical['tokens']:.0f}"}
+        if name in SAMPLERS:
+            row["tokens/s"] = spread(rates := [each["tokens"] / each["seconds"] for each in its])
+            costs[name] = 1 / median(rates)
+            row["of the limit"] = f"{typical['FLOP/s'] / limits['FLOP/s']:.1%}"
+            row["of the bandwidth"] = f"{typical['bytes/s'] / limits['bytes/s']:.1%}"
+        else:
+            row["seconds"], costs[name] = spread([each["seconds"] for each in its]), typical["seconds"]
+            row |= {phase: f"{typical[phase]:.1f}" for phase in ("rollout", "update")}
+            row["update's MFU"] = f"{typical['FLOP/s'] / limits['FLOP/s']:.1%}" if name != "trl" else "-"
+            row["mixed groups"] = f"{typical['mixed groups']:.0f}"
+        row["peak GB"] = f"{typical['peak GB']:.2f}" if "peak GB" in typical else "-"
+        rows.append(row | {"time / first row's": f"{costs[name] / next(iter(costs.values())):.2f}"})
+    return rows
 
 
 def run(settings: Settings) -> None:
-    if unknown := set(settings.only) - set(CONTENDERS):
-        raise UserError(f"--only {' '.join(unknown)}: the contenders are {', '.join(CONTENDERS)}")
-    if settings.top_p != 1 or settings.verifier:
-        raise UserError("--top-p and --verifier do not apply: every contender samples and is rewarded alike")
-    workload.prompt_ids(settings)  # a mistake in --model or --data is no contender's failure
-    deadline, log = time.monotonic() + (60 * settings.minutes or float("inf")), Log(settings)
+    if settings.top_p != 1 or settings.verifier or settings.out:
+        raise UserError("--top-p, --verifier and --out do not apply: the work is fixed, and it is printed")
+    contenders, failed = SAMPLERS | STEPS, []
+    present = [name for name in contenders if importlib.util.find_spec(PEERS.get(name, "torch"))]
+    rounds: dict[str, list[Figures]] = {name: [] for name in settings.only or present}
+    if "trl" in rounds and settings.step_prompts * settings.step_samples % settings.trl_micro_batch:
+        raise UserError("--trl-micro-batch must divide the step's responses")
+    settings = replace(settings, model=str(hub.model_folder(settings.model)))
+    workload.prompt_ids(settings)  # a mistake in --data is no contender's failure
     threads = str(settings.threads or torch.get_num_threads())
     os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", VLLM_NO_USAGE_STATS="1")
-    if not log.take("machine", "peak", machine, {}):
-        raise UserError(log.rows[-1]["error"])
-    chosen = {name: choose_options(name, log) for name in CONTENDERS if name in (settings.only or CONTENDERS)}
-    for number in range(settings.rounds):
-        for name, options in chosen.items():
-            walls = [row["wall"] for row in log.find(name, "round")]
-            if (
-                options is None
-                or len(walls) != number
-                or (walls and time.monotonic() + max(walls) > deadline)
-            ):
-                continue
-            log.take(name, "round", CONTENDERS[name].measure, options, number)
-    log.take("machine", "peak", machine, {}, number=1)  # again, in case the first met a busy moment
-    print(report(log))
+    limits = alone(machine, settings)
+    for seed in range(settings.seed, settings.seed + settings.rounds):
+        for name in (name for name in rounds if name not in failed):
+            try:
+                rounds[name].append(found := alone(contenders[name], replace(settings, seed=seed)))
+                say(f"{name}: {found['tokens']} tokens in {found['seconds']:.1f} s")
+            except Exception as error:  # a peer may be absent, or fail in any way
+                say(f"{error.__cause__ or ''}{name} failed: {error}")  # the cause is its traceback
+                failed.append(name)
+    again = alone(machine, settings)  # in case the first met a busy moment
+    limits |= {key: max(limits[key], again[key]) for key in ("FLOP/s", "bytes/s")}
+    packages = ["torch", *(PEERS[name] for name in rounds if name in PEERS and name in present)]
+    print(limits["about"], *(f"{name} {importlib.metadata.version(name)}" for name in packages), sep=", ")
+    print(f"Fastest multiply {limits['FLOP/s'] / 1e9:.0f} GFLOP/s, memory {limits['bytes/s'] / 1e9:.0f} GB/s")
+    for kind in (SAMPLERS, STEPS):
+        if rows := rows_of({name: rounds[name] for name in kind if rounds.get(name)}, limits):
+            print(f"\n{table(rows)}", flush=True)
+    if failed:
+        raise RunError(f"failed: {', '.join(failed)}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cli.run(run, Settings, "speed", argv)
 
 
 if __name__ == "__main__":
-    cli.run(run, Settings, "speed", None)
+    main()

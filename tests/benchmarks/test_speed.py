@@ -1,37 +1,48 @@
-"""The speed benchmark's arithmetic and its log. No peer is needed."""
-
-from dataclasses import replace
+"""The speed benchmark's arithmetic, and its steps. No peer is needed."""
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import model
-from benchmarks import speed, step, tables, workload
-from support.errors import UserError
-from support.outputs import atomic
+from benchmarks import sampling, shapes, speed, step, workload
+from tests.fixtures.helpers import flags
 from tests.fixtures.tiny import write_model
 
 
 def test_useful_tokens_end_at_the_first_end_token():
     rows = [[5, 6, 2, 2, 2], [5, 0, 7, 2, 2], [2, 2, 2, 2, 2], [5, 6, 7, 8, 9]]
-    assert [workload.useful_tokens([row], [2, 0]) for row in rows] == [3, 2, 1, 5]
-    assert workload.useful_tokens(rows, [2, 0]) == 11
+    assert [sampling.useful_tokens(row, [2, 0]) for row in rows] == [3, 2, 1, 5]
 
 
-def test_a_ratio_spans_the_worst_and_the_best_pair_of_rounds():
-    assert tables.spread([3, 1, 8]) == (3, 1, 8)
-    assert tables.ratio([200, 240, 300], [50, 70]) == (4, 200 / 70, 6)
-    assert tables.shown((4, 2.857, 6), 2) == "4.00 (2.86 to 6.00)"
-    assert tables.shown(tables.ratio([200], [50]), 1) == "4.0"  # one round claims no spread
+def test_samplers_are_compared_by_their_median_rate_since_their_token_counts_differ():
+    ours = [{"tokens": 1000, "seconds": s, "peak GB": 1.0, "FLOP/s": 5, "bytes/s": 1} for s in (4, 5, 10)]
+    peer = [{"tokens": 500, "seconds": 10, "peak GB": None, "FLOP/s": 1, "bytes/s": 2}]
+    rows = speed.rows_of({"ours": ours, "vllm": peer}, {"FLOP/s": 10, "bytes/s": 4})
+    assert list(rows[0].values()) == [
+        "ours",
+        "1000",
+        "200.0 (100.0 to 250.0)",
+        "50.0%",
+        "25.0%",
+        "1.00",
+        "1.00",
+    ]
+    assert list(rows[1].values()) == ["vllm", "500", "50.0", "10.0%", "50.0%", "-", "4.00"]
 
 
-def test_samplers_are_compared_by_rate_since_their_token_counts_differ():
-    ours = {"tokens": 1000, "seconds": 5, "memory": 1.0, "options": {"slots": 4}}
-    peer = {"tokens": 500, "seconds": 10, "memory": None, "options": {}}
-    lines = tables.sampling({"ours": [ours], "peer": [peer]}, limit=400).splitlines()
-    assert lines[2] == "| ours | slots 4 | 1 | 1000 | 1.00 | 200.0 | 50% |  |"
-    assert lines[3] == "| peer |  | 1 | 500 | not measured | 50.0 | 12% | 4.00 |"
+def test_the_least_traffic_is_what_a_step_by_step_count_gives():
+    arch = model.read_architecture(shapes.SHAPES["7B"], "7B")
+    with torch.device("meta"):
+        net = model.Transformer(arch)
+    matrices = [
+        weight for name, weight in net.named_parameters() if weight.dim() == 2 and "embed" not in name
+    ]
+    lengths, total = [1, 5, 300], 0
+    for fed in range(1, max(lengths)):  # the first token comes from reading the prompt
+        total += sum(weight.numel() for weight in matrices)
+        total += sum(28_672 * (150 + fed) for length in lengths if fed < length)
+    assert workload.least_traffic(arch, lengths, prompt=150) == total
 
 
 def test_flops_agree_with_torchs_count_and_a_shared_opening_counts_once(tmp_path):
@@ -48,17 +59,14 @@ def test_flops_agree_with_torchs_count_and_a_shared_opening_counts_once(tmp_path
 
 
 def test_a_step_that_learns_nothing_is_refused():
-    settings = workload.Settings(step_samples=2)
-    assert step.learning(list(map(step.luck, "abcc")), [0.5], settings)["mixed"] == "1 of 2"
     with pytest.raises(RuntimeError, match="gradient norm is zero"):
-        step.learning([0.0, 1.0], [0.5, 0.0], settings)
+        step.learning([0.0, 1.0], [0.5, 0.0], workload.Settings(step_samples=2))
 
 
-def test_a_stopped_run_keeps_its_figures_and_its_settings(tmp_path):
-    settings = workload.Settings(model=str(write_model(tmp_path / "m")), out=str(tmp_path / "speed.jsonl"))
-    done = {"name": "ours", "kind": "round", "options": {}, "number": 0}
-    atomic.append_jsonl(speed.Log(settings).path, [done, done | {"name": "vllm", "error": "absent"}])
-    log = speed.Log(replace(settings, rounds=5))
-    assert log.take("ours", "round", None, {}) and log.rows == [done]  # the failure will be tried again
-    with pytest.raises(UserError, match="--max-new-tokens"):
-        speed.Log(replace(settings, max_new_tokens=8))
+def test_every_group_is_mixed_unless_skipping_is_measured(tmp_path):
+    shapes.main(flags(out=tmp_path, shape="tiny", prompt_tokens=10, response_tokens=6))
+    inputs = {"model": str(tmp_path / "model"), "data": (str(tmp_path / "problems.jsonl"),)}
+    settings = workload.Settings(**inputs, step_prompts=3, step_samples=4, step_tokens=8, temperature=1.0)
+    mixed, skipping = (speed.STEPS[name](settings) for name in ("ours-group", "ours-skipping"))
+    assert (mixed["mixed groups"], skipping["mixed groups"]) == (3, 1)
+    assert mixed["tokens"] == skipping["tokens"]

@@ -11,7 +11,6 @@ import coat
 import model
 import plan
 import ppo
-from benchmarks import gpu
 from benchmarks.shapes import SHAPES, shape
 from experiments import pipeline, split
 from experiments.workflow import arms, stages
@@ -74,7 +73,7 @@ def needs(stage, planned, ranks):
         parts = phases(name, like_ppo(slots=slots, max_new_tokens=tokens, samples=slots + 1), prompt)[
             "rollout"
         ]
-        weights, *working = (parts[part] for part in gpu.SAMPLER_PARTS)
+        weights, *working = (parts[part] for part in ("sampler's copy", "KV cache", "activations", "logits"))
         return weights, sum(working)
 
     if stage.table.endswith("ppo"):
