@@ -322,5 +322,6 @@ def save(
 
     with atomic.removed_on_failure(draft):
         ranks.on_first(lambda: atomic.empty_folder(draft))
-        hub.write_tensors(draft, ((key, read(key)) for key in model.state_dict() if ".lora." not in key))
+        sizes = {k: p.numel() * dtype.itemsize for k, p in model.named_parameters() if ".lora." not in k}
+        hub.write_tensors(draft, sizes, read)
         ranks.on_first(finish)

@@ -59,7 +59,7 @@ def commands(settings: Settings, folder: Path) -> Iterator[tuple[str, str]]:
     if "toy" in settings.only:  # the demo's way to PPO, without the ORM and the restart states
         recipe, at = f"--config recipes/toy.toml {on}", f"{scratch}/"
         train, test = f"--data {at}toy/train.jsonl", f"--data {at}toy/test.jsonl"
-        yield "toy", f"experiments.toy {recipe} --out {at}toy"
+        yield "toy", f"experiments.toy --config recipes/toy.toml --out {at}toy"
         yield "synth", f"synth {recipe} --model {at}toy {train} --out {at}synth.jsonl"
         yield "sft", f"sft {recipe} --model {at}toy --data {at}synth.jsonl --out {at}sft"
         yield "preflight", f"experiments.preflight {recipe} --model {at}sft {train} --out {at}ppo"

@@ -83,7 +83,8 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int) -> None:
         blank = model.Transformer(model.read_architecture(config, str(folder)))
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
 
-    def weight(name: str, size: torch.Size) -> Tensor:
+    def weight(name: str) -> Tensor:
+        size = blank.get_parameter(name).shape
         values = torch.randn(size, generator=generator, device=generator.device)
         if name in TABLES:
             values[:, 0] = 1
@@ -97,7 +98,7 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int) -> None:
         return values.bfloat16()
 
     folder.mkdir(parents=True)
-    hub.write_tensors(folder, ((name, weight(name, p.shape)) for name, p in blank.named_parameters()))
+    hub.write_tensors(folder, {name: 2 * p.numel() for name, p in blank.named_parameters()}, weight)
     config = model.export_config(blank, torch.bfloat16) | tokenizer.save(folder)
     atomic.write_json(folder / "config.json", config)
 

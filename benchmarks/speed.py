@@ -43,7 +43,7 @@ PROBES = {"cuda": ((4096, 8192), 1 << 32), "cpu": ((512, 1024, 2048), 1 << 29)} 
 
 
 def fastest(work: Callable[[], object]) -> float:
-    return min(workload.timed(work)[1] for _ in range(8))
+    return min(workload.timed(work)[1] for _ in range(5))
 
 
 def machine(settings: Settings) -> Figures:

@@ -1,6 +1,6 @@
 """One RL step for speed.py: ours, and TRL's GRPOTrainer.
 
-Each side first takes a warm-up step at a learning rate of 0. So the timed step starts from the
+Each side first takes a warm-up step at a negligible learning rate. So the timed step starts from the
 checkpoint's weights, and with Adam's state in memory, as every step but a run's first does.
 Rewards are random numbers, so every group's are mixed, and neither side has anything to skip.
 """
@@ -53,7 +53,7 @@ def ours(settings: Settings, advantage: str, skipping: bool = False) -> Figures:
 
     warm_up = run if settings.on_cuda() else replace(run, rollout_size=1, max_new_tokens=4)
     with mock.patch.object(reward, "reward_parts", luck):  # a verifier never sees a response that was cut off
-        ppo.iterate(models, tokenizer, starts, 1, 1, replace(warm_up, lr=0.0))
+        ppo.iterate(models, tokenizer, starts, 1, 1, replace(warm_up, lr=1e-30))
         equal.update(p.problem for p in read_problems(run.data, run)[: settings.equal_groups * skipping])
         (episodes, log), seconds = workload.timed(lambda: ppo.iterate(models, tokenizer, starts, 1, 1, run))
     needed = [e for e in episodes if e.graded.problem.problem not in equal]

@@ -1,14 +1,14 @@
 """Hugging Face model folders: find one, and read and write its tensors one at a time."""
 
 import atexit
-import functools
 import json
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     return download(name, weights)
 
 
-@functools.cache
+@cache
 def described(checkpoint: Path) -> Path:
     """A temporary folder with the config and tokenizer that checkpoints of version 0.1.0 lack.
 
@@ -82,7 +82,7 @@ def is_described(folder: Path) -> bool:
     return (folder / "checkpoint" / "step-0").is_symlink()
 
 
-@functools.cache
+@cache
 def download(name: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
@@ -127,7 +127,7 @@ def open_tensors(path: Path) -> Any:
         raise UserError(f"{path}: missing or damaged: {error}") from None
 
 
-@functools.cache
+@cache
 def verified_names(checkpoint: Path, changed: int) -> list[str]:
     """A checkpoint's tensors. `changed` only keys the cache, since verifying reads them all."""
     say(f"reading the weights of {checkpoint}")
@@ -156,35 +156,21 @@ def tensor_files(folder: Path) -> dict[str, Path]:
     raise UserError(f"{folder} has no {SINGLE} or {INDEX}; pickled weights (.bin, .pt) are never loaded")
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Fill an empty draft folder, holding one shard at a time. All ranks call this, and rank 0 writes."""
-    parts: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = in_shard = 0
+def write_tensors(folder: Path, sizes: dict[str, int], read: Callable[[str], Tensor]) -> None:
+    """Write tensors of these `sizes` in bytes, holding one shard at a time. All ranks read; rank 0 writes."""
+    from huggingface_hub import split_state_dict_into_shards_factory as split
 
-    def flush() -> None:
-        parts.append(list(pending))
+    def write(file: str, shard: dict[str, Tensor]) -> None:
         try:
-            save_file(pending, folder / f"part-{len(parts)}", metadata={"format": "pt"})
+            save_file(shard, folder / file, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write to {folder}: {error}") from None
-        pending.clear()
 
-    def name_files() -> None:
-        flush()
-        files: dict[str, str] = {}
-        for number, names in enumerate(parts, 1):
-            file = f"model-{number:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else SINGLE
-            (folder / f"part-{number}").rename(folder / file)
-            files |= dict.fromkeys(names, file)
-        if len(parts) > 1:
-            atomic.write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
-
-    for name, tensor in tensors:
-        if in_shard and in_shard + tensor.nbytes > SHARD_BYTES:
-            ranks.on_first(flush)
-            in_shard = 0
-        if ranks.rank() == 0:
-            pending[name] = tensor.cpu().contiguous()
-        total, in_shard = total + tensor.nbytes, in_shard + tensor.nbytes
-    ranks.on_first(name_files)
+    pattern = "model{suffix}.safetensors"
+    shards = split(sizes, get_storage_size=int, filename_pattern=pattern, max_shard_size=SHARD_BYTES)
+    for file, names in shards.filename_to_tensors.items():
+        whole = ((name, read(name)) for name in names)
+        ranks.on_first(partial(write, file, {k: t.cpu().contiguous() for k, t in whole if ranks.rank() == 0}))
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        ranks.on_first(lambda: atomic.write_json(folder / INDEX, index))

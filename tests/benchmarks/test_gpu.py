@@ -1,8 +1,8 @@
 """`make gpu`, rehearsed on a CPU."""
 
+import importlib
 import os
 import re
-import runpy
 import statistics
 import sys
 
@@ -23,9 +23,7 @@ def as_module(words, device):
     os.environ["NANOSATORI_TEST_DEVICE"] = device
     if words[0] == "benchmarks.speed":  # with small probes, and all contenders in this process
         speed.alone, speed.PROBES["cpu"] = speed.seeded, ((64,), 1 << 20)
-        return speed.main(words[1:])
-    sys.argv = words
-    runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+    sys.exit(importlib.import_module(words[0]).main(words[1:]))
 
 
 def forked(words, log, device):
