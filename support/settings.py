@@ -44,7 +44,6 @@ INPUT = "input"  # names a file or a model: a run compares its content, not its 
 Input = Annotated[str, INPUT]
 Inputs = Annotated[tuple[str, ...], INPUT]
 SHARED = ("template", "system", "verifier", "lora_rank")  # keys of [pipeline] that a lone script reads too
-Several = str | tuple[str, ...]  # a flag that takes several values, where Python may pass just one
 _ESCAPED_LATEX = re.compile(r"[\b\f]|\r(ight|angle|floor)|\t(imes|ext)")  # what TOML makes of "\boxed"
 
 
@@ -134,8 +133,6 @@ def convert(value: Any, hint: Any, where: str) -> Any:
     kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     if kind == bool | None:
         kind = bool
-    if kind == Several:
-        kind = tuple[str, ...]
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(convert(item, get_args(kind)[0], where) for item in items)
@@ -219,7 +216,7 @@ def parse(kind: type[S], table: str, argv: Sequence[str] | None, about: str = ""
         if isinstance(field.default, bool | None):
             parser.add_argument(flag(field.name), nargs="?", const=True, metavar="BOOL", help=text)
             parser.add_argument(flag("no_" + field.name), dest=field.name, action="store_false")
-        elif isinstance(field.default, tuple) or hints[field.name] == Several:
+        elif isinstance(field.default, tuple):
             parser.add_argument(flag(field.name), nargs="*", action="extend", metavar="X", help=text)
         else:
             parser.add_argument(flag(field.name), metavar="X", help=text)

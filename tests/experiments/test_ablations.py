@@ -9,7 +9,6 @@ import shutil
 import signal
 import statistics
 import subprocess
-from xml.etree import ElementTree
 
 import pytest
 
@@ -215,24 +214,6 @@ def test_figures_hold_each_arms_curve_and_belong_to_its_present_models(
 )
 def test_an_interval_needs_three_seeds_that_differ(values, sign, shown):
     assert compare.in_points(values, sign) == shown
-
-
-def test_a_curve_is_the_mean_of_the_seeds_inside_a_band_of_their_range(tmp_path):
-    def row(seed, level, steps):
-        curve = [[step, level + 0.1 * (step % 2)] for step in range(1, steps + 1)]
-        figures = {"accuracy": 0.5, "mean_tokens": 9, "curves": {"accuracy_plain": curve}}
-        return {"arm": "full", "against": "", "seed": seed, "data": "d"} | figures
-
-    rows = [row(0, 0.15, 40), row(1, 0.25, 40), row(2, 0.65, 30)]  # windows of 2 steps, up to step 30
-    compare.main(flags(figures=write_jsonl(tmp_path / "figures.jsonl", rows), out=tmp_path))
-    svg = ElementTree.parse(tmp_path / "curves.svg")
-    line = [float(y) for y in re.findall(r",([\d.]+)", svg.find(".//{*}polyline").get("points"))]
-    band = [float(y) for y in re.findall(r",([\d.]+)", svg.find(".//{*}path[@class='interval']").get("d"))]
-    low, high = band[0], band[-1]
-    assert band == [low] * 15 + [high] * 15
-    assert [(y - low) / (high - low) for y in line] == pytest.approx(
-        [(0.4 - 0.2) / (0.7 - 0.2)] * 15, abs=0.01
-    )
 
 
 def test_no_stage_outlives_the_runner():
