@@ -11,6 +11,7 @@ docs/method.md follows one rollout through this file, and lists our departures f
 """
 
 import math
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
@@ -22,37 +23,38 @@ from torch import Tensor
 import coat
 import decoder
 import model
-import plan
 import rae
 import reward
 import rollout
+import sample
+from coat import Tokenizer
 from model import Transformer
 from rollout import Episode, Tokens, roll_out
 from support import cli, metrics
 from support.data import overlap
-from support.data.problems import Problem, read_problems
+from support.data.problems import read_problems
 from support.data.responses import checker
 from support.errors import UserError
 from support.metrics import mean, say
 from support.models import lora, prompts
-from support.outputs import runs
-from support.settings import FREE, Count, Input, NonNegative, Positive, Share, Whole, require
-from support.training import batches, checkpoint, optimize, ranks
+from support.settings import (
+    FREE,
+    Count,
+    Input,
+    Inputs,
+    NonNegative,
+    Positive,
+    Share,
+    Training,
+    Whole,
+    require,
+)
+from support.training import batches, checkpoint, optimize
 from support.training.batches import Example
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(plan.Settings, rollout.Logging):
-    """PPO's own flags are below. It inherits these others, each explained where it is defined:
-
-    support/settings.py  model data out limit seed problem_field answer_field response_field template
-                         system verifier device precision micro_tokens compile start_from lora_rank warmup
-                         lr_floor max_grad_norm keep_checkpoints snapshot_every recompute log_to
-    sample.py            samples top_p max_new_tokens slots cuda_graphs
-    rollout.py           eval_data eval_limit eval_every log_samples
-    plan.py              plan plan_ranks plan_gb
-    """
-
+class Settings(Training, sample.Sampling):  # the flags that every trainer has, and those of the sampler
     orm: Input = ""  # the outcome reward model
     value_model: Input = ""  # where the value model starts; if empty, --orm (paper), or else --model
     steps: Whole = 0  # rollouts, cycling the data; 0 makes one pass (paper)
@@ -72,7 +74,14 @@ class Settings(plan.Settings, rollout.Logging):
     bonus: NonNegative = 0.5  # size of the reflection bonus; 0 drops it (paper)
     orm_weight: NonNegative = 1.0  # 0 drops the ORM's term, and keeps the value model's start
     restarts: bool = True  # false keeps only the plain problems, and the number of steps
+    eval_data: Inputs = ()  # problems to validate on, greedily
+    eval_limit: Whole = 0  # use the first N of them; 0 uses all
+    eval_every: Annotated[Count, FREE] = 20  # steps between validations
     save_every: Annotated[Count, FREE] = 10  # steps between checkpoints
+    log_samples: Annotated[Whole, FREE] = 4  # whole episodes written to samples.jsonl each step
+    plan: Annotated[bool, FREE] = False  # print the memory and disk that the run needs, and stop
+    plan_ranks: Annotated[Whole, FREE] = 0  # plan for this many ranks; 0 means as launched
+    plan_gb: Annotated[NonNegative, FREE] = 0.0  # plan for this much memory a rank; 0 means this device's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,11 +163,12 @@ def logprobs_under(policy: Transformer, episodes: Sequence[Episode], settings: S
 def assign_logprobs(episodes: Sequence[Episode], models: Models, settings: Settings) -> None:
     """The ratio's denominator comes from the training model, since the sampler rounds differently."""
     if len(episodes) <= settings.minibatch_size and settings.epochs == 1 and not models.reference:
-        return  # the episodes stay on-policy: the only update is made by the weights that sampled them
-    old = logprobs_under(models.policy, episodes, settings)
-    reference = logprobs_under(models.reference, episodes, settings) if models.reference else old
-    for episode, logprobs, under_reference in zip(episodes, old, reference, strict=True):
-        episode.logprobs, episode.kl = logprobs, logprobs - under_reference
+        return  # the only update is made by the weights that sampled the episodes, so it needs no old ones
+    for episode, old in zip(episodes, logprobs_under(models.policy, episodes, settings), strict=True):
+        episode.old_logprobs = old
+    if models.reference:
+        for episode, ref in zip(episodes, logprobs_under(models.reference, episodes, settings), strict=True):
+            episode.ref_logprobs = ref
 
 
 def assign_group_advantages(episodes: Sequence[Episode], settings: Settings) -> None:
@@ -213,7 +223,7 @@ def minibatch_loss(logprobs: Tensor, old: Tokens, minibatch: Sequence[Episode], 
     """
     losses = policy_loss(logprobs, old.logprobs, old.advantages, settings.clip)
     if settings.advantage == "group" and settings.kl_coef:  # GRPO has KL in the loss, not in the reward
-        gap = old.logprobs - old.kl - logprobs  # log reference - log policy
+        gap = old.ref_logprobs - logprobs
         losses = losses + settings.kl_coef * (gap.expm1() - gap)
     return losses.sum() / sum(len(episode.response) for episode in minibatch)
 
@@ -224,7 +234,7 @@ def policy_backward(policy: Transformer, episodes: Sequence[Episode], settings: 
     for batch in batches.micro_batches(episodes, settings.micro_tokens, policy.device):
         logprobs, entropy = policy.logprobs(batch.ids, batch.is_response, settings.temperature)
         old = rollout.lay_out(episodes, batch)
-        if episodes[0].on_policy:  # these weights sampled the episodes, so the ratio is 1
+        if episodes[0].old_logprobs is None:  # these weights sampled the episodes, so the ratio is 1
             old.logprobs = logprobs.detach()
         loss = minibatch_loss(logprobs, old, episodes, settings)
         entropy = entropy.detach()  # it is only logged, and its graph would hold on to the logits
@@ -270,9 +280,7 @@ def update(
 # The loop
 
 
-def load_models(
-    tokenizer: coat.Tokenizer, device: torch.device, dtype: torch.dtype, settings: Settings
-) -> Models:
+def load_models(tokenizer: Tokenizer, device: torch.device, dtype: torch.dtype, settings: Settings) -> Models:
     how = settings.for_loading(device, dtype)
     models = Models(model.load(settings.model, tokenizer, **how), None, None, None, dtype)
 
@@ -302,7 +310,7 @@ def load_models(
     return models
 
 
-def prepare(settings: Settings) -> tuple[coat.Tokenizer, list[Problem], int]:
+def prepare(settings: Settings) -> tuple[Tokenizer, list[rae.Start], int]:
     """Check the settings and the data. Returns the tokenizer, the start states and the number of steps."""
     require(settings, "model", "data", "out")
     checker(settings.verifier)
@@ -311,21 +319,17 @@ def prepare(settings: Settings) -> tuple[coat.Tokenizer, list[Problem], int]:
     tokenizer = coat.stage_tokenizer(settings, add_actions=True)
     starts = rae.read_starts(tokenizer, settings, settings.max_prompt_tokens)
     steps = settings.steps or math.ceil(len(starts) / settings.rollout_size)
-    starts = starts if settings.restarts else rae.without_restarts(starts)
-    prompts.show(tokenizer, coat.problem_text(starts[0]), starts[0].answer, settings)
+    if not (starts := [start for start in starts if settings.restarts or not start.reflect_status]):
+        raise UserError("--no-restarts leaves nothing: --data has no plain problems")
+    prompts.show(tokenizer, coat.problem_text(starts[0].problem), starts[0].problem.answer, settings)
     rule_only = settings.advantage == "group" and not (settings.orm and settings.orm_weight)
-    if rule_only and settings.bonus and any(map(rae.reflect_status, starts)):
+    if rule_only and settings.bonus and any(start.reflect_status for start in starts):
         say("warning: --bonus does nothing with --advantage group and no ORM: whitening a group removes it")
     return tokenizer, starts, steps
 
 
 def iterate(
-    models: Models,
-    tokenizer: coat.Tokenizer,
-    starts: Sequence[Problem],
-    step: int,
-    steps: int,
-    settings: Settings,
+    models: Models, tokenizer: Tokenizer, starts: list[rae.Start], step: int, steps: int, settings: Settings
 ) -> tuple[list[Episode], dict[str, float]]:
     """One step of PPO. Returns its episodes and its metrics."""
     log: dict[str, float] = {}
@@ -347,40 +351,31 @@ def iterate(
 
 
 def train(settings: Settings) -> None:
-    if settings.plan:
-        return plan.show(settings)
-    require(settings, "model", "data", "out")
-    device, dtype = ranks.start(settings)
-    runs.check(settings, "ppo", checkpoint.RUN_FILES)
+    if settings.plan:  # hand over to `python -m experiments.plan`
+        return pkgutil.resolve_name("experiments.plan:show")(settings)
+    run = checkpoint.Run(settings, "ppo")
     tokenizer, starts, steps = prepare(settings)
     validation = read_problems(settings.eval_data, replace(settings, limit=settings.eval_limit))
-
-    with runs.claim(settings, "ppo", checkpoint.RUN_FILES) as run:
-        if checkpoint.is_finished(run):
+    with run:  # takes --out, and saves the finished steps if the verifier or a log fails
+        if checkpoint.is_finished(run.folder):
             return
-        origin = settings.start_from or settings.model
-        overlap.record(run, origin, map(coat.problem_text, starts), validation, coat.problem_text)
-        models = load_models(tokenizer, device, dtype, settings)
-        config = model.export_config(models.policy, dtype)
-
-        def review(step: int, log: dict[str, float]) -> None:  # the loop calls it after each step
-            if validation and checkpoint.due(step, settings.eval_every, steps):
-                sampler = decoder.from_policy(models.policy, dtype)
-                log |= rollout.validate(sampler, tokenizer, validation, settings)
-                del sampler  # before a model is saved
-            for folder in checkpoint.folders_for_model(run, log, "val_accuracy", settings.snapshot_every):
-                model.save(models.policy, tokenizer, folder, dtype)
-
-        training = checkpoint.training(run, steps, models.trained, settings, config, tokenizer.save, review)
-        with training as loop:
-            for step, log in loop:
-                episodes, measured = iterate(models, tokenizer, starts, step, steps, settings)
-                log |= measured
+        texts = (coat.problem_text(start.problem) for start in starts)
+        overlap.record(run.folder, run.origin, texts, validation, coat.problem_text)
+        models = load_models(tokenizer, run.device, run.dtype, settings)
+        policy, dtype = models.policy, run.dtype
+        for step in run.restore(models.trained, steps, model.export_config(policy, dtype), tokenizer):
+            if step > run.updated:  # or else the run had stopped in this step's validation
+                episodes, log = iterate(models, tokenizer, starts, step, steps, settings)
                 shown = episodes[:: settings.samples][: settings.log_samples]
-                rollout.write_samples(run, step, shown, tokenizer)
+                run.record(step, log, rollout.sample_rows(step, shown, tokenizer))
+            if validation and checkpoint.due(step, settings.eval_every, steps):
+                run.row |= rollout.validate(policy, dtype, tokenizer, validation, settings)
+            for folder in run.folders_for_model("val_accuracy"):
+                model.save(policy, tokenizer, folder, dtype)
+            run.end_step()  # logs the row, and saves when due; after SIGTERM it saves and exits
         if models.value:
-            model.save(models.value, tokenizer, run / "value", dtype)
-        model.save(models.policy, tokenizer, run / "model", dtype)
+            model.save(models.value, tokenizer, run.folder / "value", dtype)
+        model.save(policy, tokenizer, run.folder / "model", dtype)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

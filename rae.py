@@ -9,6 +9,7 @@ labelled by whether its attempt ended right; the prefix itself is never checked.
 the paper found that refreshing them from the improving policy did worse.
 """
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -20,6 +21,7 @@ import numpy as np
 import coat
 import model
 import sample
+from reward import FROM_RIGHT, FROM_WRONG, PLAIN
 from support import cli
 from support.data.problems import Problem, read_problems
 from support.data.responses import Response, by_problem
@@ -29,7 +31,6 @@ from support.outputs import atomic, runs
 from support.settings import Count, Whole, require
 from support.training import batches, ranks
 
-PLAIN, FROM_RIGHT, FROM_WRONG = 0, +1, -1  # the reflect_status of a bare problem, of D+ and of D-
 START_KINDS = {PLAIN: "plain", FROM_RIGHT: "from_right", FROM_WRONG: "from_wrong"}
 CHUNK = 2000  # problems that a rank cuts between saves
 
@@ -82,34 +83,37 @@ def restart_states(
 # Starting from them, in PPO
 
 
-def reflect_status(start: Problem) -> int:
-    status = start.extra.get("reflect_status", PLAIN)
+@dataclass(frozen=True, slots=True)
+class Start:
+    problem: Problem
+    prefix: Sequence[int]  # the ids of an attempt's beginning and of <|reflect|>; none for a bare problem
+    reflect_status: int
+
+
+def reflect_status(row: Problem) -> int:
+    status = row.extra.get("reflect_status", PLAIN)
     if str(status).removeprefix("+").removesuffix(".0") not in ("0", "1", "-1"):
-        raise UserError(f"{start.where}: reflect_status must be 0, 1 or -1, not {status!r}")
+        raise UserError(f"{row.where}: reflect_status must be 0, 1 or -1, not {status!r}")
     return int(float(status))
 
 
-def start_ids(start: Problem, tokenizer: coat.Tokenizer) -> list[int]:
+def to_start(row: Problem, tokenizer: coat.Tokenizer) -> Start:
+    prefix = tokenizer.encode_response(coat.problem_and_prefix(row)[1], row.extra.get("prefix_ids"))
+    return Start(row, array("i", prefix), reflect_status(row))  # a list would take ten times the memory
+
+
+def start_ids(start: Start, tokenizer: coat.Tokenizer) -> list[int]:
     """A restart prefix is part of the prompt: it carries no loss, and a box in it is not graded."""
-    problem, prefix = coat.problem_and_prefix(start)
-    return tokenizer.encode_prompt(problem) + tokenizer.encode_response(prefix, start.extra.get("prefix_ids"))
+    return [*tokenizer.encode_prompt(coat.problem_text(start.problem)), *start.prefix]
 
 
-def read_starts(tokenizer: coat.Tokenizer, settings: sample.Sampling, max_tokens: int) -> list[Problem]:
+def read_starts(tokenizer: coat.Tokenizer, settings: sample.Sampling, max_tokens: int) -> list[Start]:
     """Over-long start states are dropped: cutting one could remove the problem, or the forced reflection."""
-    starts = read_problems(settings.data, settings)
-    if bare := [start for start in starts if reflect_status(start) and not coat.problem_and_prefix(start)[1]]:
+    starts = [to_start(row, tokenizer) for row in read_problems(settings.data, settings)]
+    if bare := [start.problem for start in starts if start.reflect_status and not start.prefix]:
         say(f"warning: {len(bare)} restart states have a reflect_status but no prefix; see {bare[0].where}")
     longest = min(max_tokens, model.architecture(settings.model).context - 1)
-    return batches.that_fit(
-        starts, lambda start: len(start_ids(start, tokenizer)), longest, "--max-prompt-tokens"
-    )
-
-
-def without_restarts(starts: Sequence[Problem]) -> list[Problem]:
-    if not (plain := [start for start in starts if reflect_status(start) == PLAIN]):
-        raise UserError("--no-restarts leaves nothing: --data has no plain problems")
-    return plain
+    return batches.that_fit(starts, lambda s: len(start_ids(s, tokenizer)), longest, "--max-prompt-tokens")
 
 
 # The script

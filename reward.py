@@ -9,7 +9,6 @@ The ORM learns to score a right response above a wrong one to the same problem. 
 the best held-out RM@k is kept, with the mean and spread of its held-out scores.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,8 +26,8 @@ from support.data.problems import read_problems
 from support.data.responses import Response, by_problem
 from support.errors import UserError
 from support.grading import is_correct as is_correct
-from support.outputs import atomic, runs
-from support.settings import Count, NonNegative, Positive, Share, Training, Whole, require
+from support.outputs import atomic
+from support.settings import Count, NonNegative, Positive, Share, Training, Whole
 from support.training import batches, checkpoint, optimize, ranks
 from support.training.batches import Example
 
@@ -42,14 +41,9 @@ def rule_reward(correct: float) -> float:
     return float(correct) - 1.0
 
 
-def _sigmoid(x: float) -> float:
-    """1 / (1 + exp(-x)), in a form that cannot overflow."""
-    return (1 + math.tanh(x / 2)) / 2
-
-
 def orm_reward(score: float) -> float:
     """This term tells better answers from worse, even on a problem that the policy never solves."""
-    return _sigmoid(score)
+    return (1 + math.tanh(score / 2)) / 2  # the sigmoid, in a form that cannot overflow
 
 
 def reflection_bonus(reflect_status: int, correct: bool, size: float = 0.5) -> float:
@@ -156,10 +150,9 @@ def validate(
     scores = np.array(orm_scores(orm, examples, micro_tokens))
     verdicts = [np.array([response.correct for response in group]) for group in groups]
     grouped = np.split(scores, np.cumsum([len(group) for group in groups])[:-1])
+    picks = [right[s == s.max()] for right, s in zip(verdicts, grouped, strict=True)]
     return {
-        "rm_at_k": metrics.mean(
-            float(right[s == s.max()].mean()) for right, s in zip(verdicts, grouped, strict=True)
-        ),
+        "rm_at_k": metrics.mean(float(right.mean()) for right in picks),
         "random_at_k": metrics.mean(float(right.mean()) for right in verdicts),
         "score_mean": float(scores.mean()),
         "score_std": float(scores.std()) or 1.0,
@@ -181,49 +174,41 @@ def split_problems(responses: Sequence[Response], settings: Settings) -> tuple[G
 
 
 def train(settings: Settings) -> None:
-    require(settings, "model", "data", "out")
-    device, dtype = ranks.start(settings)
-    runs.check(settings, "reward", FILES)
+    run = checkpoint.Run(settings, "reward", FILES)
     rows = read_problems(settings.data, settings)
     tokenizer = coat.stage_tokenizer(settings, show=rows, add_actions=True)
     longest = min(settings.max_length, model.architecture(settings.model).context)
-
-    with runs.claim(settings, "reward", FILES) as run:
-        if checkpoint.is_finished(run):
+    with run:  # takes --out
+        if checkpoint.is_finished(run.folder):
             return
-        responses = sample.read_or_sample(rows, settings, run / FILES[-1], mixed=True)
-        responses = batches.that_fit(
-            responses, lambda r: len(to_example(r, tokenizer)), longest, "--max-length"
-        )
-        groups, held_out = split_problems(responses, settings)
+        sampled = sample.read_or_sample(rows, settings, run.folder / FILES[-1], mixed=True)
+        fitting = batches.that_fit(sampled, lambda r: len(to_example(r, tokenizer)), longest, "--max-length")
+        groups, held_out = split_problems(fitting, settings)
         steps = settings.steps or math.ceil(settings.epochs * len(groups) / settings.batch_size)
 
-        how = settings.for_loading(device, dtype)
+        how = settings.for_loading(run.device, run.dtype)
         orm = model.load(settings.model, tokenizer, head="scalar", new_head=True, **how)
         orm.mean, orm.std = 0.0, 1.0  # the margin is on raw scores
-        optimizer, config = optimize.adam(orm), model.export_config(orm, dtype)
-        trained: checkpoint.Trained = {"orm": (orm, optimizer)}
-        measure = functools.partial(validate, orm, held_out, tokenizer, settings.micro_tokens)
-        with checkpoint.training(run, steps, trained, settings, config, tokenizer.save) as loop:
-            for step, log in loop:
-                with metrics.timed(log, "update"):
-                    rng = np.random.default_rng([settings.seed, step])
-                    batch = batches.batch_at(groups, step, settings.batch_size, settings.seed)
-                    examples = [to_example(r, tokenizer) for group in batch for r in draw_pair(group, rng)]
-                    log |= backward(orm, examples, settings)
-                    lr = settings.lr * optimize.schedule(step, steps, settings)
-                    norm = optimize.apply_gradients(optimizer, lr, settings.max_grad_norm, log["loss"])
-                    log |= {"lr": lr, "grad_norm": norm}
-                if checkpoint.due(step, settings.eval_every, steps):
-                    log |= measure()
-                    metrics.say(f"step {step}: RM@k {log['rm_at_k']:.3f}, by chance {log['random_at_k']:.3f}")
-                for folder in checkpoint.folders_for_model(run, log, "rm_at_k", settings.snapshot_every):
-                    # A snapshot needs the constants too. It is not logged, so it cannot change which is best.
-                    found = log if "rm_at_k" in log else measure()
-                    orm.mean, orm.std = found["score_mean"], found["score_std"]
-                    model.save(orm, tokenizer, folder, dtype)
-                    orm.mean, orm.std = 0.0, 1.0
-        ranks.on_first(lambda: atomic.publish(run / "best", run / "model"))
+        optimizer, config = optimize.adam(orm), model.export_config(orm, run.dtype)
+        for step in run.restore({"orm": (orm, optimizer)}, steps, config, tokenizer):
+            log, rng = dict[str, float](), np.random.default_rng([settings.seed, step])
+            with metrics.timed(log, "update"):
+                batch = batches.batch_at(groups, step, settings.batch_size, settings.seed)
+                examples = [to_example(r, tokenizer) for group in batch for r in draw_pair(group, rng)]
+                log |= backward(orm, examples, settings)
+                log |= optimize.descend(optimizer, settings.lr, log["loss"], step, steps, settings)
+            run.record(step, log)
+            if due := checkpoint.due(step, settings.eval_every, steps):
+                run.row |= (found := validate(orm, held_out, tokenizer, settings.micro_tokens))
+                metrics.say(f"step {step}: RM@k {found['rm_at_k']:.3f}, by chance {found['random_at_k']:.3f}")
+            for folder in run.folders_for_model("rm_at_k"):
+                # A snapshot needs the constants too. They are not logged, so it cannot change which is best.
+                found = run.row if due else validate(orm, held_out, tokenizer, settings.micro_tokens)
+                orm.mean, orm.std = found["score_mean"], found["score_std"]
+                model.save(orm, tokenizer, folder, run.dtype)
+                orm.mean, orm.std = 0.0, 1.0
+            run.end_step()  # logs the row, and saves when due; after SIGTERM it saves and exits
+        ranks.on_first(lambda: atomic.publish(run.folder / "best", run.folder / "model"))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -6,35 +6,25 @@ ppo.py gives the episodes their rewards and advantages, and learns from them.
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import coat
 import sample
-from decoder import Decoder
-from rae import START_KINDS, reflect_status, start_ids
+from coat import Tokenizer
+from decoder import Decoder, from_policy
+from model import Transformer
+from rae import START_KINDS, Start, start_ids
+from sample import Sampling
 from support.data.formats import data_name
 from support.data.problems import Problem
 from support.data.responses import Response, checker, count_over_limit
 from support.grading import last_box
 from support.metrics import mean, say, timed, total
-from support.outputs import atomic
-from support.settings import FREE, Count, Inputs, Whole
 from support.training import batches, ranks
 from support.training.batches import Example
-
-
-@dataclass(frozen=True, kw_only=True)
-class Logging(sample.Sampling):
-    """The settings of PPO's validation and of its logged samples."""
-
-    eval_data: Inputs = ()  # problems to validate on, greedily
-    eval_limit: Whole = 0  # use the first N of them; 0 uses all
-    eval_every: Annotated[Count, FREE] = 20  # steps between validations
-    log_samples: Annotated[Whole, FREE] = 4  # whole episodes written to samples.jsonl each step
 
 
 def unset() -> Tensor:
@@ -52,20 +42,17 @@ class Episode(Example):
     reflect_status: int
     sampler_logprobs: Tensor
     reward_parts: dict[str, float] = field(default_factory=dict)
-    logprobs: Tensor = field(default_factory=unset)  # under the policy that sampled; see `on_policy`
-    kl: Tensor = field(default_factory=unset)  # log policy - log reference
+    old_logprobs: Tensor | None = None  # under the policy that sampled; None if that makes the only update
+    ref_logprobs: Tensor | None = None  # under the reference model, if there is one
     values: Tensor = field(default_factory=unset)
     advantages: Tensor = field(default_factory=unset)
     returns: Tensor = field(default_factory=unset)
 
-    def __post_init__(self) -> None:
-        if not len(self.kl):
-            self.kl = torch.zeros(len(self.response))
-
     @property
-    def on_policy(self) -> bool:
-        """True until `ppo.assign_logprobs` stores `logprobs`, for updates by a policy that has moved on."""
-        return len(self.logprobs) == 0
+    def kl(self) -> Tensor:
+        if self.old_logprobs is None or self.ref_logprobs is None:
+            return torch.zeros(len(self.response))
+        return self.old_logprobs - self.ref_logprobs
 
     @property
     def reward(self) -> float:
@@ -73,36 +60,24 @@ class Episode(Example):
 
 
 def roll_out(
-    sampler: Decoder,
-    tokenizer: coat.Tokenizer,
-    starts: Sequence[Problem],
-    step: int,
-    settings: sample.Sampling,
+    sampler: Decoder, tokenizer: Tokenizer, starts: Sequence[Start], step: int, settings: Sampling
 ) -> list[Episode]:
     """`settings.samples` adjacent episodes for each start state. Each rank samples and grades a share."""
     check = checker(settings.verifier)
 
-    def play(numbered: Sequence[tuple[int, Problem]]) -> list[list[tuple[sample.Sample, Response]]]:
-        prompts = [start_ids(start, tokenizer) for _, start in numbered]
-        groups = sample.generate(
-            sampler, prompts, [(step, number) for number, _ in numbered], tokenizer.stop_ids, settings
-        )
+    def play(numbers: Sequence[int]) -> list[list[tuple[sample.Sample, Response]]]:
+        prompts, keys = [start_ids(starts[n], tokenizer) for n in numbers], [(step, n) for n in numbers]
+        groups = sample.generate(sampler, prompts, keys, tokenizer.stop_ids, settings)
         return [
-            [(row, sample.grade(row, start, tokenizer, check)) for row in group]
-            for (_, start), group in zip(numbered, groups, strict=True)
+            [(row, sample.grade(row, starts[n].problem, tokenizer, check)) for row in group]
+            for n, group in zip(numbers, groups, strict=True)
         ]
 
     return [
-        Episode(row.prompt, row.ids, graded, reflect_status(graded.problem), torch.tensor(row.logprobs))
-        for group in ranks.divide(play, list(enumerate(starts)))
+        Episode(row.prompt, row.ids, graded, start.reflect_status, torch.tensor(row.logprobs))
+        for start, group in zip(starts, ranks.divide(play, range(len(starts))), strict=True)
         for row, graded in group
     ]
-
-
-def joined(episodes: Sequence[Episode], name: str, batch: batches.MicroBatch) -> Tensor:
-    """(N,) one field of a micro-batch's episodes, laid end to end as the model's outputs are."""
-    parts = [getattr(episodes[row], name) for row in batch.rows]
-    return torch.cat([unset(), *parts]).to(batch.ids.device)
 
 
 @dataclass
@@ -110,17 +85,21 @@ class Tokens:
     """A micro-batch's B episodes, laid end to end as the model's outputs are. Episode's fields are (N,)."""
 
     lengths: Tensor  # (B,) tokens in each response; they sum to N
+    logprobs: Tensor  # the old ones
+    ref_logprobs: Tensor
     sampler_logprobs: Tensor
-    logprobs: Tensor
-    kl: Tensor
     values: Tensor
     advantages: Tensor
     returns: Tensor
 
 
 def lay_out(episodes: Sequence[Episode], batch: batches.MicroBatch) -> Tokens:
-    lengths = batch.is_response[: len(batch.rows)].sum(dim=1)
-    return Tokens(lengths, *(joined(episodes, each.name, batch) for each in dataclasses.fields(Tokens)[1:]))
+    def joined(name: str) -> Tensor:
+        parts = [getattr(episodes[row], name) for row in batch.rows]
+        return torch.cat([unset(), *(part for part in parts if part is not None)]).to(batch.ids.device)
+
+    lengths, others = batch.is_response[: len(batch.rows)].sum(dim=1), dataclasses.fields(Tokens)[2:]
+    return Tokens(lengths, joined("old_logprobs"), *(joined(each.name) for each in others))
 
 
 # What a run logs. Nothing below affects training.
@@ -162,9 +141,7 @@ def value_fit(returns: Tensor, values: Tensor) -> dict[str, float]:
     return {"explained_variance": explained, "value_error": errors.mean().item()}
 
 
-def describe(
-    episodes: Sequence[Episode], tokenizer: coat.Tokenizer, by_data: bool = False
-) -> dict[str, float]:
+def describe(episodes: Sequence[Episode], tokenizer: Tokenizer, by_data: bool) -> dict[str, float]:
     """A rollout's row of metrics. docs/training.md says how to read them."""
     parts = episodes[0].reward_parts
     row = {
@@ -209,9 +186,9 @@ def warn_of_gap(gap: float, dtype: torch.dtype) -> None:
         say(f"warning: logprob_gap is {gap:.2g}; was only one of model.py and decoder.py edited?")
 
 
-def write_samples(run: Path, step: int, episodes: Sequence[Episode], tokenizer: coat.Tokenizer) -> None:
-    """Append whole episodes to samples.jsonl, with the value and advantage of each token."""
-    rows = [
+def sample_rows(step: int, episodes: Sequence[Episode], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Whole episodes for samples.jsonl, with the value and advantage of each token."""
+    return [
         {
             **e.graded.row(),
             "step": step,
@@ -226,19 +203,16 @@ def write_samples(run: Path, step: int, episodes: Sequence[Episode], tokenizer: 
         }
         for e in episodes
     ]
-    ranks.on_first(lambda: atomic.append_jsonl(run / "samples.jsonl", rows))
 
 
 def validate(
-    sampler: Decoder, tokenizer: coat.Tokenizer, problems: Sequence[Problem], settings: sample.Sampling
+    policy: Transformer, dtype: torch.dtype, tokenizer: Tokenizer, problems: list[Problem], settings: Sampling
 ) -> dict[str, float]:
-    shared = {each.name: getattr(settings, each.name) for each in dataclasses.fields(sample.Sampling)}
-    greedy = dataclasses.replace(sample.Sampling(**shared), samples=1, temperature=0.0)
-    row: dict[str, float] = {}
+    shared = {each.name: getattr(settings, each.name) for each in dataclasses.fields(Sampling)}
+    greedy = dataclasses.replace(Sampling(**shared), samples=1, temperature=0.0)
+    sampler, numbered, row = from_policy(policy, dtype), list(enumerate(problems)), dict[str, float]()
     with timed(row, "validation"):
-        groups = ranks.divide(
-            lambda share: sample.answer(sampler, tokenizer, share, greedy), list(enumerate(problems))
-        )
+        groups = ranks.divide(lambda share: sample.answer(sampler, tokenizer, share, greedy), numbered)
     responses = [response for (response,) in groups]
     row["val_accuracy"] = mean(response.correct for response in responses)
     row["val_mean_tokens"] = mean(response.tokens or 0 for response in responses)

@@ -24,8 +24,7 @@ from support.data.problems import Problem, read_problems
 from support.errors import UserError
 from support.models import prompts
 from support.models.tokenizer import END_TOKENS
-from support.outputs import runs
-from support.settings import FREE, Count, Inputs, Positive, Training, Whole, require
+from support.settings import FREE, Count, Inputs, Positive, Training, Whole
 from support.training import batches, checkpoint, optimize, ranks
 from support.training.batches import Example
 
@@ -48,9 +47,7 @@ def to_example(row: Problem, tokenizer: coat.Tokenizer) -> Example:
     if response is None and row.solution and (row.answer or not tokenizer.wants_box):
         response = coat.join_steps(coat.worked_steps(row, tokenizer.wants_box))
     if not isinstance(response, str) or not response.strip():
-        raise UserError(
-            f"{row.where}: nothing to learn from: it needs a response, or a solution and an answer"
-        )
+        raise UserError(f"{row.where}: nothing to learn from: it needs a response, or a solution and answer")
     prefix = tokenizer.encode_response(coat.prefix_of(row, response), row.extra.get("prefix_ids"))
     for end in END_TOKENS:  # some files spell out the end of the turn
         response = response.rstrip().removesuffix(end) if response.rstrip().endswith(end) else response
@@ -94,9 +91,7 @@ def read_demonstrations(tokenizer: coat.Tokenizer, settings: Settings) -> list[P
     if not ended:
         raise UserError(f"every response in {', '.join(settings.data)} was cut off")
     if len(ended) < len(rows):
-        metrics.say(
-            f"dropped {len(rows) - len(ended)} responses that were cut off: they have no end to teach"
-        )
+        metrics.say(f"dropped {len(rows) - len(ended)} responses that were cut off, and so teach no end")
     if settings.continue_only:
         ended = list(map(as_chain_of_thought, ended))
     longest = min(settings.max_length, model.architecture(settings.model).context)
@@ -104,40 +99,33 @@ def read_demonstrations(tokenizer: coat.Tokenizer, settings: Settings) -> list[P
 
 
 def train(settings: Settings) -> None:
-    require(settings, "model", "data", "out")
-    device, dtype = ranks.start(settings)
-    runs.check(settings, "sft", checkpoint.RUN_FILES)
+    run = checkpoint.Run(settings, "sft")
     tokenizer = coat.stage_tokenizer(settings, add_actions=True)
     rows, held_out = read_demonstrations(tokenizer, settings), []
     prompts.show(tokenizer, coat.problem_text(rows[0]), rows[0].answer, settings)
     if settings.eval_data:
         held_out = read_demonstrations(tokenizer, replace(settings, data=settings.eval_data, limit=0))
     steps = settings.steps or math.ceil(settings.epochs * len(rows) / settings.batch_size)
-
-    with runs.claim(settings, "sft", checkpoint.RUN_FILES) as run:
-        if checkpoint.is_finished(run):
+    with run:  # takes --out
+        if checkpoint.is_finished(run.folder):
             return
-        origin = settings.start_from or settings.model
-        overlap.record(run, origin, map(coat.problem_text, rows), held_out, coat.problem_text)
-        policy = model.load(settings.model, tokenizer, **settings.for_loading(device, dtype))
-        optimizer, config = optimize.adam(policy), model.export_config(policy, dtype)
-        trained: checkpoint.Trained = {"policy": (policy, optimizer)}
-        with checkpoint.training(run, steps, trained, settings, config, tokenizer.save) as loop:
-            for step, log in loop:
-                with metrics.timed(log, "update"):
-                    batch = batches.batch_at(rows, step, settings.batch_size, settings.seed)
-                    examples = [to_example(row, tokenizer) for row in batch]
-                    loss = backward(policy, examples, settings.micro_tokens)
-                    lr = settings.lr * optimize.schedule(step, steps, settings)
-                    norm = optimize.apply_gradients(optimizer, lr, settings.max_grad_norm, loss)
-                    log |= {"loss": loss, "lr": lr, "grad_norm": norm}
-                if held_out and checkpoint.due(step, settings.eval_every, steps):
-                    examples = [to_example(row, tokenizer) for row in held_out]
-                    log["val_loss"] = validate(policy, examples, settings.micro_tokens)
-                every = settings.snapshot_every
-                for folder in checkpoint.folders_for_model(run, log, "val_loss", every, lowest=True):
-                    model.save(policy, tokenizer, folder, dtype)
-        model.save(policy, tokenizer, run / "model", dtype)
+        overlap.record(run.folder, run.origin, map(coat.problem_text, rows), held_out, coat.problem_text)
+        policy = model.load(settings.model, tokenizer, **settings.for_loading(run.device, run.dtype))
+        optimizer, config = optimize.adam(policy), model.export_config(policy, run.dtype)
+        for step in run.restore({"policy": (policy, optimizer)}, steps, config, tokenizer):
+            log: dict[str, float] = {}
+            with metrics.timed(log, "update"):
+                batch = batches.batch_at(rows, step, settings.batch_size, settings.seed)
+                loss = backward(policy, [to_example(row, tokenizer) for row in batch], settings.micro_tokens)
+                log |= optimize.descend(optimizer, settings.lr, loss, step, steps, settings)
+            run.record(step, log)
+            if held_out and checkpoint.due(step, settings.eval_every, steps):
+                examples = [to_example(row, tokenizer) for row in held_out]
+                run.row["val_loss"] = validate(policy, examples, settings.micro_tokens)
+            for folder in run.folders_for_model("val_loss", lowest=True):
+                model.save(policy, tokenizer, folder, run.dtype)
+            run.end_step()  # logs the row, and saves when due; after SIGTERM it saves and exits
+        model.save(policy, tokenizer, run.folder / "model", run.dtype)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

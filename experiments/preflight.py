@@ -9,6 +9,7 @@ only to a scratch folder beside --out, which it removes.
 
 import dataclasses
 import math
+import os
 import shutil
 import tempfile
 import time
@@ -50,10 +51,8 @@ def collectives(device: torch.device) -> Finding:
     right = everyone[::size].tolist() == list(range(1, count + 1))
     dist.reduce_scatter(mine, list(everyone.chunk(count)))
     right &= bool((mine == count * (ranks.rank() + 1)).all())
-    return (
-        right,
-        f"{count} ranks gather at {everyone.nbytes / 1e9 / max(timings['seconds_gather'], 1e-3):.1f} GB/s",
-    )
+    speed = everyone.nbytes / 1e9 / max(timings["seconds_gather"], 1e-3)
+    return right, f"{count} ranks gather at {speed:.1f} GB/s"
 
 
 def start_up_checks() -> Finding:
@@ -126,7 +125,7 @@ def save_and_resume(models: ppo.Models, scratch: Path, keep: int, timings: dict[
 
     before = fingerprint()
     with metrics.timed(timings, "save"):
-        checkpoint.save(scratch, 1, models.trained)
+        checkpoint.save(scratch, 1, models.trained, describe=lambda _: None)
     for tensor in tensors():
         tensor.zero_()
     checkpoint.restore(scratch, models.trained)
@@ -137,10 +136,9 @@ def save_and_resume(models: ppo.Models, scratch: Path, keep: int, timings: dict[
 
 
 def warn_of_short_grace(needed: float) -> None:
-    grace = signals.grace()
-    if ranks.count() > 1 and needed > (grace or 30):
-        remedy = f"set {signals.GRACE}={math.ceil(3 * needed)}" if grace else "use torch 2.13"
-        say(f"torchrun waits {grace or 30:.0f} s after SIGTERM, too few for a step and a save: {remedy}")
+    if ranks.count() > 1 and needed > (grace := float(os.environ.get(signals.GRACE, "30"))):
+        remedy = f"set {signals.GRACE}={math.ceil(3 * needed)}"
+        say(f"torchrun waits {grace:.0f} s after SIGTERM, too few for a step and a save: {remedy}")
 
 
 def run(settings: ppo.Settings) -> None:
@@ -161,20 +159,14 @@ def run(settings: ppo.Settings) -> None:
     models = ppo.load_models(tokenizer, device, dtype, settings)
     ranks.check_room(optimizer for _, optimizer in models.trained.values())
     episodes, log = ppo.iterate(models, tokenizer, starts, 1, steps, settings)
-    phases = {
-        name.removeprefix("seconds_"): value for name, value in log.items() if name.startswith("seconds_")
-    }
+    phases = {name.removeprefix("seconds_"): log[name] for name in log if name.startswith("seconds_")}
     report("one step", (True, ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phases.items())))
-    report(
-        "sampler against trainer",
-        (log["logprob_gap"] <= TOLERANCE[dtype], f"log-probability gap {log['logprob_gap']:.1e}"),
-    )
+    gap = log["logprob_gap"]
+    report("sampler against trainer", (gap <= TOLERANCE[dtype], f"log-probability gap {gap:.1e}"))
     report("fast paths", start_up_checks())
     report("packing and chunking", batching(models, episodes, settings))
     report("recomputation", recomputation(models, episodes, settings))
-    longest = max(
-        ranks.divide(lambda share: [len(rae.start_ids(start, tokenizer)) for start in share], starts)
-    )
+    longest = max(ranks.divide(lambda share: [len(rae.start_ids(s, tokenizer)) for s in share], starts))
     report("worst case", worst_case(models, tokenizer, episodes[0], longest, settings))
     out, timings = Path(settings.out).absolute(), dict[str, float]()
     ranks.on_first(lambda: out.parent.mkdir(parents=True, exist_ok=True))

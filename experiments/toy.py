@@ -24,7 +24,7 @@ from support import cli
 from support.errors import UserError
 from support.fast import cpu
 from support.outputs import atomic, runs
-from support.settings import FREE, Count, NonNegative, Positive, Share, Whole, flag, require
+from support.settings import FREE, Count, NonNegative, Positive, Share, Training, Whole, flag, require
 from support.training import batches, checkpoint, optimize
 
 
@@ -151,11 +151,15 @@ def teach(
     run: Path, role: str, net: model.Transformer, tokenizer: coat.Tokenizer, batch: _Batch, settings: Any
 ) -> None:
     """Train on each step's batch of lessons, and save the model. `role` is its name in checkpoints."""
-    optimizer, save_every = optimize.adam(net), getattr(settings, "save_every", Settings.save_every)
-    for step, log in checkpoint.steps(run, settings.steps, {role: (net, optimizer)}, save_every):
-        log["loss"] = backward(net, tokenizer, batch(step))
-        log["lr"] = settings.lr * optimize.schedule(step, settings.steps, settings)
-        log["grad_norm"] = optimize.apply_gradients(optimizer, log["lr"], 1.0, log["loss"])
+    names = ("warmup", "lr_floor", "save_every")
+    schedule = {name: getattr(settings, name, getattr(Settings, name)) for name in names}
+    optimizer, how = optimize.adam(net), Training(out=str(run), device="cpu", **schedule)
+    with checkpoint.Run(how) as training:
+        config = model.export_config(net, training.dtype)
+        for step in training.restore({role: (net, optimizer)}, settings.steps, config, tokenizer):
+            loss = backward(net, tokenizer, batch(step))
+            training.record(step, optimize.descend(optimizer, settings.lr, loss, step, settings.steps, how))
+            training.end_step()
     model.save(net, tokenizer, run / "model")
 
 

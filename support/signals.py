@@ -21,24 +21,13 @@ def handled(numbers: Sequence[int], handler: Callable[[int, FrameType | None], o
             signal.signal(number, earlier)
 
 
-def grace() -> float | None:
-    """The seconds that torchrun gives a rank to stop. None if it is always 30, as in torch 2.11."""
-    from torch.distributed.launcher.api import LaunchConfig
-
-    return float(os.environ.get(GRACE, "30")) if hasattr(LaunchConfig, "shutdown_timeout") else None
-
-
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Collect SIGTERM and Ctrl-C in a list, so that the step in hand can finish and be saved."""
     times: list[float] = []
     torchrun, first_rank = "TORCHELASTIC_RUN_ID" in os.environ, os.environ.get("RANK", "0") == "0"
     notice = "\nfinishing this step to save it; Ctrl-C again stops without saving\n"
-    if torchrun and grace() is None:
-        notice += (
-            "this version of torchrun waits only 30 s for that; signal the ranks themselves to get more\n"
-        )
-    elif torchrun and GRACE not in os.environ:
+    if torchrun and GRACE not in os.environ:
         notice += f"torchrun waits only 30 s for that, unless {GRACE} was set to more\n"
 
     def catch(number: int, _: object) -> None:

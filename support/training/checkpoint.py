@@ -1,4 +1,4 @@
-"""The steps of a training run: restore the last checkpoint, log each step, save at intervals.
+"""A training run: take its folder, restore its last checkpoint, log each step, and save at intervals.
 
 A checkpoint is `checkpoint/step-N/`, with the weights and optimiser state of every trained model.
 That is all the state there is: batches, samples and learning rates follow from the seed and N.
@@ -8,10 +8,10 @@ It also has the first model's config and tokenizer, so that it can be a --model.
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,16 +22,15 @@ from support.data.responses import VerifierError
 from support.errors import RunError, UserError
 from support.metrics import Progress, peak_memory_gb, say
 from support.models import hub
+from support.models.tokenizer import BaseTokenizer
 from support.outputs import atomic, runs
-from support.settings import Training
+from support.settings import Training, require
 from support.signals import deferred_signals
 from support.training import checkpoint_files, dashboards, ranks
 from support.training.checkpoint_files import CHECKSUMS, checksum, saved_steps
 
 Trained = dict[str, tuple[nn.Module, torch.optim.Optimizer]]
-Steps = Generator[tuple[int, dict[str, float]], None, None]
-Describe = Callable[[Path], object] | None  # writes a config and a tokenizer into a folder
-Review = Callable[[int, dict[str, float]], object] | None  # what follows a step's updates: it adds to the row
+Row = dict[str, float]  # a step's metrics
 LOGS = ("metrics.jsonl", "samples.jsonl")
 START = "started_from.json"
 _UNLOGGED = "unlogged_row.json"  # in a checkpoint that was saved between a step's updates and its logging
@@ -65,17 +64,6 @@ class Writer(dcp.FileSystemWriter):
             raise error.__context__ or error from None
 
 
-def device_of(trained: Trained) -> torch.device:
-    (net, _), *_ = trained.values()
-    return next(net.parameters()).device
-
-
-def update_count(trained: Trained) -> int:
-    """Adam counts its steps for each weight; the first of each model will do."""
-    first_states = [list(optimizer.state.values())[:1] for _, optimizer in trained.values()]
-    return sum(int(state["step"]) for states in first_states for state in states)
-
-
 def state_of(trained: Trained) -> dict[str, Any]:
     pairs = {name: get_state_dict(*pair) for name, pair in trained.items()}
     return {name: {"model": pair[0], "optimizer": pair[1]} for name, pair in pairs.items()}
@@ -95,23 +83,15 @@ def prune(run: Path, keep: int) -> None:
         shutil.rmtree(draft)
 
 
-def save(
-    run: Path, step: int, trained: Trained, keep: int = 1, describe: Describe = None, unlogged: Any = None
-) -> None:
+def save(run: Path, step: int, trained: Trained, describe: Callable[[Path], object]) -> None:
+    """`describe` adds its own files to the folder."""
     folder = run / "checkpoint" / f"step-{step}"
     draft = atomic.beside(folder, ".tmp")
 
     # From a GPU, torch would copy tensors ahead into pinned host memory, which it never gives back, and
     # hold every copy until its file is closed. So copy none ahead, and give each tensor its own file.
-    on_cpu = device_of(trained).type == "cpu"
+    on_cpu = all(next(net.parameters()).is_cpu for net, _ in trained.values())
     writer = Writer(draft, per_thread_copy_ahead=0, single_file_per_rank=on_cpu)
-
-    def begin() -> None:
-        atomic.empty_folder(draft)
-        if describe:
-            describe(draft)
-        if unlogged:
-            atomic.write_json(draft / _UNLOGGED, unlogged)
 
     def publish() -> None:
         atomic.write_json(draft / CHECKSUMS, sums)
@@ -119,11 +99,11 @@ def save(
             with suppress(OSError):  # a log that is absent, or cannot be written, must not cost the weights
                 atomic.sync(run / log)
         atomic.publish(draft, folder)
-        prune(run, keep)  # only now that the new one is whole
 
     failure = f"cannot write {folder}, but any earlier checkpoint is intact"
     with atomic.removed_on_failure(draft), in_plain_words(failure):
-        ranks.on_first(begin)
+        ranks.on_first(lambda: atomic.empty_folder(draft))
+        ranks.on_first(lambda: describe(draft))
         dcp.save(state_of(trained), storage_writer=writer)
         sums = checksums(draft, ranks.on_first(lambda: sorted(path.name for path in draft.iterdir())))
         ranks.on_first(publish)
@@ -181,11 +161,8 @@ def branch(run: Path, total: int, trained: Trained, settings: Training) -> None:
     """Give a new run the checkpoint of --start-from and the logs up to it, as if it had stopped there."""
     record, name = hub.read_json(run / "settings.json"), f"--start-from {settings.start_from}"
     folder, stored = runs.starting_point(settings, record["script"])
-    source, step, found = (
-        folder.parents[1],
-        int(folder.name.removeprefix("step-")),
-        checkpoint_files.Checkpoint(folder),
-    )
+    source, step = folder.parents[1], int(folder.name.removeprefix("step-"))
+    found = checkpoint_files.Checkpoint(folder)
     if total <= step:
         raise UserError(f"{name} is at step {step}, and this run ends at {total}; --steps is the total")
     for role, (net, _) in trained.items():
@@ -214,90 +191,6 @@ def branch(run: Path, total: int, trained: Trained, settings: Training) -> None:
     copy(folder, run / "checkpoint" / f"step-{step}", link_or_copy)
 
 
-def steps(
-    run: Path,
-    total: int,
-    trained: Trained,
-    save_every: int,
-    keep: int = 2,
-    log_to: Sequence[str] = (),
-    describe: Describe = None,
-    review: Review = None,
-) -> Steps:
-    """Yield each step still to do (from 1), with a row for the loop's body to fill with metrics.
-
-    If a verifier or a log fails, the updates so far are saved. If that was after the step's own updates,
-    the continued run begins with the step's `review`, and then logs its row.
-    """
-
-    def finish(step: int, row: dict[str, float]) -> None:
-        if review:
-            review(step, row)
-        row["peak_memory_gb"] = peak_memory_gb(device_of(trained))
-        ranks.on_first(lambda: atomic.append_jsonl(run / "metrics.jsonl", [row]))
-
-    done = restore(run, trained)
-    ranks.on_first(lambda: prune(run, keep if done < total else 1))
-    progress = Progress("step", total, done)
-    with dashboards.opened(log_to, run, done) as show, deferred_signals() as caught:
-        row = hub.read_json(run / "checkpoint" / f"step-{done}" / _UNLOGGED, required=False)
-        logged = (old["step"] for old in atomic.read_log(run / LOGS[0]))
-        if row and done > ranks.on_first(lambda: max(logged, default=0)):
-            finish(done, row)
-            show(row)
-        for step in range(done + 1, total + 1):
-            row, updates = {"step": step}, update_count(trained)
-            try:
-                yield step, row
-                finish(step, row)
-            except (VerifierError, OSError) as error:
-                # These two reach every rank, before this step's updates or after them all. Others may not.
-                safe = isinstance(error, VerifierError) or Path(str(error.filename)).name in LOGS
-                last = step if update_count(trained) > updates else step - 1
-                if safe and last > done:
-                    save(run, last, trained, keep, describe, row if last == step else None)
-                    say(f"saved after step {last}")
-                raise
-            progress.advance(note="  ".join(f"{name} {row[name]:.3f}" for name in SHOWN if name in row))
-            stop = max(ranks.gather(max(caught, default=0)))
-            if stop or due(step, save_every, total):
-                save(run, step, trained, keep if step < total else 1, describe)
-                done = step
-                stop = max(ranks.gather(max(caught, default=0)))  # one that came during the save
-            show(row)  # after the save, in case a dashboard hangs
-            if stop:
-                say(f"stopped and saved after step {step}; run the same command to continue")
-                raise SystemExit(128 + stop)
-
-
-@contextmanager
-def training(
-    run: Path,
-    total: int,
-    trained: Trained,
-    settings: Training,
-    config: dict[str, Any],
-    save_tokenizer: Callable[[Path], dict[str, Any]],
-    review: Review = None,
-) -> Iterator[Steps]:
-    """The `steps` of a training script, from its own checkpoint or else from that of --start-from."""
-
-    def describe(folder: Path) -> None:
-        atomic.write_json(folder / "config.json", config | save_tokenizer(folder))
-
-    ranks.check_room(optimizer for _, optimizer in trained.values())
-    if settings.start_from and not ranks.on_first(lambda: saved_steps(run)):
-        ranks.on_first(lambda: branch(run, total, trained, settings))
-    loop = steps(
-        run, total, trained, settings.save_every, settings.keep_checkpoints, settings.log_to, describe, review
-    )
-    with closing(loop):
-        try:
-            yield loop
-        except (VerifierError, OSError) as error:
-            loop.throw(error)  # which saves the finished steps
-
-
 def due(step: int, every: int, last: int = 0) -> bool:
     """Is this a multiple of `every` (0 for never), or the last step?"""
     return step == last or (every > 0 and step % every == 0)
@@ -311,14 +204,108 @@ def is_finished(run: Path) -> bool:
     return finished
 
 
-def folders_for_model(
-    run: Path, log: dict[str, float], metric: str, snapshot_every: int, lowest: bool = False
-) -> list[Path]:
-    """Where to keep this step's model: in best/ if `metric` is at its best so far, and in snapshots/."""
-    step, sign = int(log["step"]), -1 if lowest else 1
-    folders = [run / "snapshots" / f"step-{step}"] if due(step, snapshot_every) else []
-    after = hub.read_json(run / START, required=False).get("best_after", 0)
-    earlier = (row[metric] for row in atomic.read_log(run / LOGS[0]) if metric in row and row["step"] > after)
-    if metric in log and ranks.on_first(lambda: all(sign * log[metric] >= sign * value for value in earlier)):
-        folders.append(run / "best")
-    return folders
+class Run:
+    """What a training script does around its steps:
+
+        run = Run(settings, "sft")  # before the data is read, this refuses an --out that holds other work
+        with run:  # takes --out, and saves the finished steps if a verifier or a log fails
+            for step in run.restore(...):
+                run.record(step, the_metrics_of_its_updates)
+                run.end_step()  # after any validation, which adds to `run.row`
+
+    A caller that has claimed the folder itself gives no `script`.
+    """
+
+    def __init__(self, settings: Training, script: str = "", files: Sequence[str] = RUN_FILES) -> None:
+        self.settings, self.script, self.files, self.folder = settings, script, files, Path(settings.out)
+        self.origin, self.held = settings.start_from or settings.model, ExitStack()
+        self.updated = self.saved = 0  # the last step whose updates are all made, and the last one saved
+        self.row: Row = {}  # the metrics of step `updated`, until they are logged
+        self.device, self.dtype = ranks.start(settings)
+        if script:
+            require(settings, "model", "data", "out")
+            runs.check(settings, script, files)
+
+    def __enter__(self) -> Self:
+        if self.script:
+            self.held.enter_context(runs.claim(self.settings, self.script, self.files))
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        # These two faults reach every rank, before a step's updates or after them all. Others may not.
+        in_log = isinstance(error, OSError) and Path(str(error.filename)).name in LOGS
+        try:
+            if (in_log or isinstance(error, VerifierError)) and self.updated > self.saved:
+                self.save()
+                say(f"saved after step {self.saved}")
+        finally:
+            self.held.__exit__(kind, error, trace)
+
+    def restore(self, trained: Trained, total: int, config: dict[str, Any], tokens: BaseTokenizer) -> range:
+        """Load the run's newest checkpoint, or else that of --start-from. Returns the steps left, from 1.
+
+        If the run stopped in a validation, that step comes first again, with its metrics in `row`.
+        """
+        self.trained, self.total, self.config, self.tokenizer = trained, total, config, tokens
+        run, settings = self.folder, self.settings
+        ranks.check_room(optimizer for _, optimizer in trained.values())
+        if settings.start_from and not ranks.on_first(lambda: saved_steps(run)):
+            ranks.on_first(lambda: branch(run, total, trained, settings))
+        self.updated = self.saved = done = restore(run, trained)
+        self.prune()
+        self.logged: list[Row] = ranks.on_first(lambda: list(atomic.read_log(run / LOGS[0])))
+        if not any(row["step"] == done for row in self.logged):
+            self.row = hub.read_json(run / "checkpoint" / f"step-{done}" / _UNLOGGED, required=False)
+        self.progress = Progress("step", total, done - bool(self.row))
+        self.show = self.held.enter_context(dashboards.opened(settings.log_to, run, done))
+        self.caught = self.held.enter_context(deferred_signals())
+        if "peak_memory_gb" in self.row:  # the row is whole, and only writing it failed
+            self.end_step()
+        return range(done if self.row else done + 1, total + 1)
+
+    def record(self, step: int, metrics: Row, samples: Iterable[Any] | None = None) -> None:
+        """Call this as soon as a step's updates are made."""
+        self.updated, self.row = step, {"step": step, **metrics}
+        if samples is not None:
+            ranks.on_first(lambda: atomic.append_jsonl(self.folder / LOGS[1], samples))
+
+    def folders_for_model(self, metric: str, lowest: bool = False) -> list[Path]:
+        """Where this step's model is kept: in snapshots/, and in best/ if `metric` is at its best so far."""
+        step, sign = self.updated, -1 if lowest else 1
+        names = [f"snapshots/step-{step}"] if due(step, self.settings.snapshot_every) else []
+        after = hub.read_json(self.folder / START, required=False).get("best_after", 0)
+        earlier = (row[metric] for row in self.logged if metric in row and row["step"] > after)
+        if metric in self.row and all(sign * self.row[metric] >= sign * value for value in earlier):
+            names.append("best")
+        return [self.folder / name for name in names]
+
+    def end_step(self) -> None:
+        """Log `row`, and save if that is due. After SIGTERM or Ctrl-C, save and exit."""
+        row, step = self.row, self.updated
+        row["peak_memory_gb"] = peak_memory_gb(self.device)
+        ranks.on_first(lambda: atomic.append_jsonl(self.folder / LOGS[0], [row]))
+        self.logged.append(row)
+        self.row = {}
+        self.progress.advance(note="  ".join(f"{name} {row[name]:.3f}" for name in SHOWN if name in row))
+        stop = max(ranks.gather(max(self.caught, default=0)))
+        if step > self.saved and (stop or due(step, self.settings.save_every, self.total)):
+            self.save()
+            stop = max(ranks.gather(max(self.caught, default=0)))  # one that came during the save
+        self.show(row)  # after the save, in case a dashboard hangs
+        if stop:
+            say(f"stopped and saved after step {step}; run the same command to continue")
+            raise SystemExit(128 + stop)
+
+    def save(self) -> None:
+        def describe(folder: Path) -> None:
+            atomic.write_json(folder / "config.json", self.config | self.tokenizer.save(folder))
+            if self.row:
+                atomic.write_json(folder / _UNLOGGED, self.row)
+
+        save(self.folder, self.updated, self.trained, describe)
+        self.saved = self.updated
+        self.prune()  # only now that the new one is whole
+
+    def prune(self) -> None:
+        keep = self.settings.keep_checkpoints if self.saved < self.total else 1
+        ranks.on_first(lambda: prune(self.folder, keep))

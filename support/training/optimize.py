@@ -1,42 +1,22 @@
 """The optimiser, its schedule, and one guarded step."""
 
-import functools
 import math
-from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from support.errors import RunError
-from support.fast import fallback
+from support.settings import Training
 from support.training import ranks
-
-
-class Schedule(Protocol):
-    @property
-    def warmup(self) -> float: ...
-    @property
-    def lr_floor(self) -> float: ...
-
-
-@functools.cache
-def can_fuse(device: torch.device) -> bool:
-    def probe(fused: bool) -> Tensor:
-        weight = torch.zeros(8, 8, device=device, requires_grad=True)
-        weight.grad = fallback.noise(8, 8, device=device)
-        torch.optim.AdamW([weight], fused=fused).step()
-        return weight.detach()
-
-    return fallback.choose("fused Adam", True, False, probe)
 
 
 def adam(model: nn.Module) -> torch.optim.Optimizer:
     """Adam as the official code sets it. `apply_gradients` gives it each step's learning rate."""
     learnt = [weight for weight in model.parameters() if weight.requires_grad]
-    return torch.optim.AdamW(learnt, betas=(0.9, 0.95), weight_decay=0.0, fused=can_fuse(learnt[0].device))
+    return torch.optim.AdamW(learnt, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
 
-def schedule(update: int, total: int, settings: Schedule) -> float:
+def schedule(update: int, total: int, settings: Training) -> float:
     """The share of the peak learning rate at an update (from 1): a linear rise, then a cosine."""
     rise = math.ceil(settings.warmup * total)
     if update <= rise:
@@ -59,3 +39,11 @@ def apply_gradients(optimizer: torch.optim.Optimizer, lr: float, max_norm: float
     optimizer.step()
     optimizer.zero_grad()
     return norm
+
+
+def descend(
+    optimizer: torch.optim.Optimizer, peak_lr: float, loss: float, update: int, total: int, settings: Training
+) -> dict[str, float]:
+    """Apply the gradients at that update's learning rate. Returns what to log."""
+    lr = peak_lr * schedule(update, total, settings)
+    return {"loss": loss, "lr": lr, "grad_norm": apply_gradients(optimizer, lr, settings.max_grad_norm, loss)}

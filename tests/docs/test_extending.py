@@ -79,7 +79,7 @@ def moved_episodes(ppo, policy):
     episodes, settings = ragged_episodes(), dataclasses.replace(SETTINGS, micro_tokens=40, **GROUPS)
     ppo.assign_advantages(episodes, ppo.Models(policy, None, None, None), settings)
     for episode, shift in zip(episodes, [0.1, 0.0, -0.4, 0.4, 0.1, -0.1], strict=True):
-        episode.logprobs = episode.logprobs + shift + 0.2 * torch.arange(len(episode.response)).cos()
+        episode.old_logprobs = episode.old_logprobs + shift + 0.2 * torch.arange(len(episode.response)).cos()
     return episodes, settings
 
 
@@ -155,7 +155,7 @@ def test_dr_grpo_divides_by_neither_spread_nor_length(edited, tuned):
     losses = [
         plain_policy_loss(logprob, old, advantage, 0.2)
         for e, advantage in zip(episodes, [-0.5, 0, 0.5] * 2, strict=True)  # rewards rise by 0.5
-        for logprob, old in zip(plain_logprobs(policy, e, 0.6), e.logprobs, strict=True)
+        for logprob, old in zip(plain_logprobs(policy, e, 0.6), e.old_logprobs, strict=True)
     ]
     assert_has_loss(ppo, policy, episodes, settings, sum(losses) / (6 * settings.max_new_tokens))
 
@@ -164,7 +164,7 @@ def test_gspo_clips_one_ratio_for_each_response(edited, tuned):
     (ppo, _), policy = edited("GSPO", **GROUPS), model.load(tuned)
     episodes, settings = moved_episodes(ppo, policy)
     losses = [
-        plain_policy_loss(plain_logprobs(policy, e, 0.6).mean(), e.logprobs.mean(), e.advantages[0], 0.2)
+        plain_policy_loss(plain_logprobs(policy, e, 0.6).mean(), e.old_logprobs.mean(), e.advantages[0], 0.2)
         for e in episodes
     ]
     assert_has_loss(ppo, policy, episodes, settings, sum(losses) / 6)

@@ -95,12 +95,9 @@ def test_a_check_fails_when_its_subject_is_broken(given, monkeypatch, capsys, fa
     assert os.listdir(given["out"].parent) == []
 
 
-@pytest.mark.parametrize(
-    ("grace", "advice"), [(None, "waits 30 s.*use torch 2.13"), (60, "waits 60 s.*TIMEOUT=3"), (840, None)]
-)
+@pytest.mark.parametrize(("grace", "advice"), [(60, "waits 60 s.*TIMEOUT=3"), (840, None)])
 def test_it_says_when_torchrun_would_not_wait_for_a_save(monkeypatch, capsys, grace, advice):
-    monkeypatch.setenv(signals.GRACE, "840")  # which torch 2.11 ignores
-    monkeypatch.setattr(signals, "grace", lambda: grace)
+    monkeypatch.setenv(signals.GRACE, str(grace))
     monkeypatch.setattr(ranks, "count", lambda: 2)
     preflight.warn_of_short_grace(100)
     said = capsys.readouterr().err

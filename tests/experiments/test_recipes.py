@@ -9,10 +9,9 @@ import torch
 
 import coat
 import model
-import plan
 import ppo
 from benchmarks.shapes import SHAPES, shape
-from experiments import pipeline, split
+from experiments import pipeline, plan, split
 from experiments.workflow import arms, stages
 from support import settings
 from support.synthesis import client

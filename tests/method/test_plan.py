@@ -8,8 +8,8 @@ import torch
 
 import coat
 import model
-import plan as planning
 import ppo
+from experiments import plan as planning
 from support.data.problems import read_problems
 from tests.fixtures.recipes import recipe_flags
 from tests.fixtures.tiny import write_jsonl

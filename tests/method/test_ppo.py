@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import statistics
 
 import pytest
@@ -12,6 +11,7 @@ import coat
 import decoder
 import model
 import ppo
+import rae
 import reward
 import rollout
 from support.data.problems import Problem
@@ -39,7 +39,7 @@ from tests.fixtures.helpers import (
     take_gradients,
     weights,
 )
-from tests.fixtures.tiny import ROOT, read_jsonl, write_jsonl
+from tests.fixtures.tiny import read_jsonl, write_jsonl
 
 
 def plain_values(net, example):
@@ -95,6 +95,7 @@ def run(babbler, tmp_path):
 
 def roll_out(folder, starts, settings):
     policy, tokenizer = model.load(folder), coat.load_tokenizer(folder)
+    starts = [rae.to_start(row, tokenizer) for row in starts]
     return ppo.roll_out(decoder.from_policy(policy), tokenizer, starts, 1, settings), policy, tokenizer
 
 
@@ -156,9 +157,9 @@ def test_a_value_does_not_see_the_token_that_it_belongs_to(models):
     first, second = ragged_episodes()[1], ragged_episodes()[1]
     second.response[3] += 1
     ppo.assign_advantages([first, second], models, SETTINGS)
-    assert len(first.values) == len(first.logprobs) == len(first.response) > 5
+    assert len(first.values) == len(first.old_logprobs) == len(first.response) > 5
     same_values = torch.isclose(first.values, second.values, atol=1e-6).tolist()
-    same_logprobs = torch.isclose(first.logprobs, second.logprobs, atol=1e-6).tolist()
+    same_logprobs = torch.isclose(first.old_logprobs, second.old_logprobs, atol=1e-6).tolist()
     assert same_values[:5] == [True, True, True, True, False]
     assert same_logprobs[:4] == [True, True, True, False]
 
@@ -178,7 +179,7 @@ def test_nan_in_padded_positions_changes_nothing(models, monkeypatch):
             lambda _, ids, states: states.masked_fill((ids[0] == unused)[..., None], math.nan)
         )
     ppo.assign_advantages(poisoned, models, SETTINGS)
-    for name in ("logprobs", "values", "advantages", "returns"):
+    for name in ("old_logprobs", "values", "advantages", "returns"):
         assert [getattr(e, name).tolist() for e in poisoned] == [getattr(e, name).tolist() for e in clean]
 
 
@@ -196,7 +197,7 @@ def test_both_losses_match_their_definitions_token_by_token():
 def test_the_policy_gradient_and_its_metrics_match_an_unbatched_loop(models, budget):
     episodes, policy, losses, ratios, entropies = stale_episodes(models), models.policy, [], [], []
     for e in episodes:
-        for token in zip(plain_logprobs(policy, e, 0.6), e.logprobs, e.advantages, strict=True):
+        for token in zip(plain_logprobs(policy, e, 0.6), e.old_logprobs, e.advantages, strict=True):
             losses.append(plain_policy_loss(*token, 0.2))
             ratios.append((token[0] - token[1]).exp().item())
         entropies += (
@@ -214,7 +215,7 @@ def test_the_policy_gradient_and_its_metrics_match_an_unbatched_loop(models, bud
         "entropy": statistics.fmean(entropies),
         "approx_kl": statistics.fmean(ratio - 1 - math.log(ratio) for ratio in ratios),
         "clip_fraction": statistics.fmean(abs(ratio - 1) > 0.2 for ratio in ratios),
-        "logprob_gap": statistics.fmean(abs(old + 1) for e in episodes for old in e.logprobs.tolist()),
+        "logprob_gap": statistics.fmean(abs(old + 1) for e in episodes for old in e.old_logprobs.tolist()),
     }
     assert log == pytest.approx(expected, abs=1e-5)
 
@@ -264,7 +265,7 @@ def test_before_any_update_sampler_trainer_and_reference_agree(tuned, models):
     ppo.assign_advantages(episodes, models, settings)
     for e in episodes:
         torch.testing.assert_close(e.sampler_logprobs, plain_logprobs(policy, e, 0.6), rtol=0, atol=1e-4)
-        torch.testing.assert_close(e.logprobs, e.sampler_logprobs, rtol=0, atol=1e-4)
+        torch.testing.assert_close(e.old_logprobs, e.sampler_logprobs, rtol=0, atol=1e-4)
         assert e.kl.abs().max() < 1e-6
     log = ppo.policy_backward(policy, episodes, settings)
     assert log["clip_fraction"] == 0 and log["approx_kl"] < 1e-8
@@ -309,17 +310,17 @@ def test_a_restart_prefix_is_not_trained_on_and_its_box_is_not_graded(babbler):
     assert reward.is_correct(prefix, "7") and any(e.graded.finished for e in episodes)
     for e in episodes:
         assert tokenizer.decode(e.prompt) == "x=" + prefix and e.prompt[-1] == tokenizer.actions[coat.REFLECT]
-        assert len(e.kl) == len(e.logprobs) == len(e.advantages) == len(e.response) == e.graded.tokens
+        assert len(e.kl) == len(e.old_logprobs) == len(e.advantages) == len(e.response) == e.graded.tokens
         assert e.reward_parts == {"rule": -1, "orm": 0, "bonus": -0.5}
 
 
 def test_explained_variance_matches_its_definition(tuned):
     (episode,) = ragged_episodes(count=1)
     episode.returns, episode.values = torch.tensor([0.0, 4.0]), torch.tensor([6.0, 8.0])
-    row = rollout.describe([episode], coat.load_tokenizer(tuned))
+    row = rollout.describe([episode], coat.load_tokenizer(tuned), False)
     assert (row["explained_variance"], row["value_error"]) == (0.75, 5)
     episode.returns = torch.tensor([-1.0, -1.0000001])  # equal but for rounding
-    assert rollout.describe([episode], coat.load_tokenizer(tuned))["explained_variance"] == 0
+    assert rollout.describe([episode], coat.load_tokenizer(tuned), False)["explained_variance"] == 0
 
 
 # The script
@@ -499,14 +500,6 @@ def test_in_a_group_without_an_orm_the_bonus_indeed_changes_no_advantage(run, tm
     without, given = (read_jsonl(tmp_path / name / "samples.jsonl") for name in ("0", "0.5"))
     assert any(s["reward_parts"]["bonus"] for s in given) and any(any(s["advantages"]) for s in given)
     assert [s["advantages"] for s in given] == [s["advantages"] for s in without]
-
-
-def test_every_flag_of_ppo_is_in_its_settings_or_listed_there_with_its_file():
-    listed = re.findall(r"(\S+\.py)((?:\s+\w+\b(?![./]))+)", ppo.Settings.__doc__)
-    files = {name: file for file, names in listed for name in names.split()}
-    inherited = {field.name for field in dataclasses.fields(ppo.Settings)} - set(ppo.Settings.__annotations__)
-    assert set(files) == inherited
-    assert all(f"\n    {name}: " in (ROOT / file).read_text() for name, file in files.items())
 
 
 def test_an_edit_of_the_model_that_the_sampler_lacks_gets_a_warning(babbler, tmp_path, monkeypatch, capsys):

@@ -40,7 +40,7 @@ def ppo_prompts(folder, data):
     """The ids and the label of each start state, as ppo.py reads them."""
     tokenizer = coat.load_tokenizer(folder)
     _, starts, _ = ppo.prepare(ppo.Settings(model=str(folder), data=(str(data),), out="unused"))
-    return [(rae.start_ids(start, tokenizer), rae.reflect_status(start)) for start in starts]
+    return [(rae.start_ids(start, tokenizer), start.reflect_status) for start in starts]
 
 
 @pytest.mark.parametrize(

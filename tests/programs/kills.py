@@ -17,7 +17,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -108,13 +108,17 @@ class Watch:
 
             return wrapped
 
-        def steps(run: Path, total: int, *given: Any, real: Any = checkpoint.steps) -> Iterator[Any]:
-            for self.step, log in real(run, total, *given):
-                with self.inside(STEP):
-                    yield self.step, log
-            self.step = total + 1
+        def end_step(run: checkpoint.Run, real: Any = checkpoint.Run.end_step) -> None:
+            step.close()
+            real(run)
 
-        checkpoint.steps = steps
+        def restore(run: checkpoint.Run, *given: Any, real: Any = checkpoint.Run.restore) -> Iterator[int]:
+            for self.step in real(run, *given):
+                step.enter_context(self.inside(STEP))
+                yield self.step
+            self.step = run.total + 1
+
+        step, checkpoint.Run.restore, checkpoint.Run.end_step = ExitStack(), restore, end_step
         for part, (owner, name, _) in PARTS.items():
             if owner:
                 setattr(owner, name, wrap(part, getattr(owner, name)))

@@ -20,14 +20,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import coat
 import model
-import plan
 import ppo
+from experiments import plan
 from rollout import Episode
 from support.data.problems import Problem
 from support.data.responses import Response
 from support.models import hub
 from support.settings import parse
-from support.training import optimize, ranks
+from support.training import ranks
 from tests.fixtures.recipes import recipe_flags
 from tests.programs import forks
 
@@ -75,7 +75,6 @@ def one_update(folder, layers):
     planned = plan.memory(plan.describe(settings))["update"]
     settings = dataclasses.replace(settings, recompute=True)  # as on CUDA
     dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
-    optimize.can_fuse(model.CPU)  # its probe needs numbers
 
     hollow, patch = Hollow(), pytest.MonkeyPatch()
     tokenizer = SimpleNamespace(size=TOKENS, prompt=coat.PLACE, backend=SimpleNamespace(get_vocab=dict))

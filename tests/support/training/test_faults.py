@@ -25,7 +25,6 @@ from support import signals
 from support.fast import fallback, prepacked
 from support.models import hub
 from support.outputs import atomic
-from support.signals import GRACE
 from support.training import checkpoint, dashboards, optimize, ranks
 from tests.fixtures.faults import (
     SCRIPTS,
@@ -203,7 +202,7 @@ def test_a_dead_rank_ends_torchrun(stage):
 def test_a_signal_to_torchrun_saves_the_step_in_hand(stage, number):
     ((status, said),) = forks.launch(torchrun, stage.words(), number, True)
     assert status and "stopped and saved after step 3" in said and "waits only 30 s" in said
-    assert (GRACE in said) == (signals.grace() is not None)  # torch 2.11 has no such variable
+    assert signals.GRACE in said
     assert checkpoint.saved_steps(stage.out) == [2, 3]
     stage.run()
     stage.assert_close()
@@ -318,8 +317,7 @@ def test_running_out_of_memory_names_the_setting_and_continues_with_it_lowered(
 @pytest.mark.parametrize("fault", ["differs", "failed"])
 def test_faulty_fast_paths_fall_back_with_a_warning(stage, monkeypatch, capsys, request, fault):
     def forget():
-        for choice in (prepacked.cpu_linear, optimize.can_fuse):
-            choice.cache_clear()
+        prepacked.cpu_linear.cache_clear()
 
     def fail(*_, **__):
         raise RuntimeError("no kernel\nfor this device")
@@ -328,7 +326,6 @@ def test_faulty_fast_paths_fall_back_with_a_warning(stage, monkeypatch, capsys, 
     wrong = {
         "packed weights": (prepacked, "packed_linear", lambda w, _: prepacked.plain_linear(-w, None)),
         "decode attention": (decoder, "grouped_attention", lambda *given: attend(*given) * torch.nan),
-        "fused Adam": (torch, "_fused_adamw_", lambda *_, **__: None),
     }
     for owner, name, differing in wrong.values():
         monkeypatch.setattr(owner, name, differing if fault == "differs" else fail)
@@ -516,12 +513,3 @@ def test_a_second_ctrl_c_stops_a_torchrun_job(stage):
     ((status, said),) = forks.launch(torchrun_pressed_twice, stage.words())
     assert status and "sft: error: interrupted" in said
     stage.assert_continues()
-
-
-def test_the_grace_is_not_promised_by_a_torchrun_that_lacks_it(monkeypatch, capfd):
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    monkeypatch.setenv(signals.GRACE, "600")
-    monkeypatch.delattr("torch.distributed.launcher.api.LaunchConfig.shutdown_timeout", raising=False)
-    with signals.deferred_signals():
-        signal.raise_signal(signal.SIGTERM)
-    assert "waits only 30 s" in capfd.readouterr().err

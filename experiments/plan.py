@@ -1,4 +1,6 @@
-"""`ppo.py --plan`: the memory that each rank needs in each phase, and the disk, from config.json alone.
+"""The memory that each rank of PPO needs in each phase, and the disk, from config.json alone.
+
+    python -m experiments.plan --model M --plan-ranks 8 --plan-gb 80   # or ppo.py --plan, with PPO's flags
 
 It assumes the longest prompt and response, and that every model has the policy's shape. See docs/scale.md.
 """
@@ -6,41 +8,26 @@ It assumes the longest prompt and response, and that every model has the policy'
 import itertools
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 
 import coat
 import model
 import rae
-import sample
+from ppo import Settings
+from support import cli
 from support.metrics import table
 from support.models import hub
 from support.models.weights import parameters
-from support.settings import FREE, NonNegative, Training, Whole, require, to_flags
+from support.settings import require, to_flags
 from support.training.ranks import compute_dtype, memory_of_each
 
 GB = 1e9
 OVERHEAD = {"cuda": 0.5 * GB, "cpu": 0.8 * GB}  # the libraries' own memory, outside torch's allocator
 HOST_OVERHEAD = 4.0 * GB  # of a rank on CUDA: Python, torch and the CUDA libraries
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings(Training, sample.Sampling):
-    """What a plan reads. `ppo.Settings` extends it, and explains the fields that have no comment here."""
-
-    orm: str
-    rollout_size: int
-    minibatch_size: int
-    max_prompt_tokens: int
-    advantage: str
-    kl_coef: float
-    orm_weight: float
-    value_model: str = ""
-    plan: Annotated[bool, FREE] = False  # print the memory and disk that the run needs, and stop
-    plan_ranks: Annotated[Whole, FREE] = 0  # plan for this many ranks; 0 means as launched
-    plan_gb: Annotated[NonNegative, FREE] = 0.0  # plan for this much memory a rank; 0 means this device's
 
 
 @dataclass(frozen=True)
@@ -177,11 +164,11 @@ def describe(settings: Settings) -> Job:
         tokenizer = coat.stage_tokenizer(settings, add_actions=True)
         starts = rae.read_starts(tokenizer, settings, prompt)
         prompt = max(len(rae.start_ids(start, tokenizer)) for start in starts)
-        data = sum(600 + len(repr(start)) for start in starts)  # Python's objects, and the text in them
+        # Python's objects, and the text and ids in them
+        data = sum(750 + len(repr(start.problem)) + 4 * len(start.prefix) for start in starts)
     ranks = settings.plan_ranks or int(os.environ.get("WORLD_SIZE", "1"))
-    return Job(
-        arch, settings, ranks, "cuda" if settings.on_cuda() else "cpu", prompt, count_parameters(arch), data
-    )
+    device = "cuda" if settings.on_cuda() else "cpu"
+    return Job(arch, settings, ranks, device, prompt, count_parameters(arch), data)
 
 
 def capacity(job: Job) -> float:
@@ -203,3 +190,11 @@ def show(settings: Settings) -> None:
         lines.append(f"it does not fit in the {' or the '.join(over)}: {remedy(job, available)}")
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(lines))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cli.run(show, Settings, "ppo", argv)
+
+
+if __name__ == "__main__":
+    main()
