@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 import model
-import plan
 import ppo
 from benchmarks import shapes
+from experiments import plan
 from support import cli
 from support.errors import RunError, UserError
 from support.metrics import say

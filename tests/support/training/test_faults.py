@@ -329,7 +329,7 @@ def test_faulty_fast_paths_fall_back_with_a_warning(stage, monkeypatch, capsys, 
     }
     for owner, name, differing in wrong.values():
         monkeypatch.setattr(owner, name, differing if fault == "differs" else fail)
-    monkeypatch.setattr(prepacked, "PACK_FROM", 0)
+    monkeypatch.setattr(prepacked, "ONEDNN_FROM", 0)
     monkeypatch.setattr(fallback, "OUTCOMES", {})
     forget()
     request.addfinalizer(forget)
