@@ -4,6 +4,7 @@ from typing import Any
 
 from support.data.fields import Row, first, nested, text_of
 from support.errors import UserError
+from support.grading.braces import CLOSES
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
@@ -20,14 +21,18 @@ def role(turn: Row) -> str:
     return ROLES.get(name, name)
 
 
+def with_thought(thought: Any, reply: str) -> str:
+    """Reasoning that a server has set apart goes back before the reply, as Qwen3's template puts it."""
+    thought = text_of(thought).strip()
+    return f"<think>\n{thought}\n</think>\n\n{reply}" if thought and not CLOSES.search(reply) else reply
+
+
 def content(turn: Row) -> str:
-    """All the text of a turn, with any reasoning that a server has set apart from the reply."""
     said = first(turn, ("content", "value"))
     if isinstance(said, list) and all(isinstance(part, dict) and part.get("text") for part in said):
         said = "\n".join(text_of(part["text"]) for part in said)
-    reasoning = text_of(first(turn, ("reasoning_content", "reasoning", "thinking"))).strip()
-    text = text_of(said)  # which refuses a part that is an image
-    return text if reasoning in text else f"{reasoning}\n\n{text}"
+    thought = first(turn, ("reasoning_content", "reasoning", "thinking"))
+    return with_thought(thought, text_of(said))  # text_of refuses a part that is an image
 
 
 def split_chat(value: Any) -> tuple[list[Row], str, list[Row]]:
@@ -43,9 +48,17 @@ def split_chat(value: Any) -> tuple[list[Row], str, list[Row]]:
 
 
 def replies(value: Any) -> list[str]:
-    """The responses in a field, which holds a text, a list of texts or a chat."""
+    """The responses in a field, which holds a text, a message, a chat, or a list of any of these."""
+    if isinstance(value, dict):
+        if "content" not in value:
+            raise UserError(
+                f"the response has the parts {', '.join(value):.60}; name one with --response-field"
+            )
+        return [content(value)]
     if isinstance(value, list) and not is_chat(value):
-        return [text_of(item) for item in value]
+        return [
+            text for item in value for text in ([text_of(item)] if isinstance(item, str) else replies(item))
+        ]
     _, text, after = split_chat(value)
     if not is_chat(nested(value)):
         return [text]

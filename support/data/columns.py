@@ -21,6 +21,7 @@ from support.data.fields import (
     field_name,
     first,
     nested,
+    own_verifier,
     statuses,
     text_of,
     with_plain_names,
@@ -30,7 +31,17 @@ from support.errors import UserError
 from support.settings import Common
 
 OURS = ("problem", "answer", "solution", "level", "grading")
-RESULTS = ("correct", "score", "step", "reward", "reward_parts", "pieces", "values", "advantages")
+RESULTS = (
+    "correct",
+    "score",
+    "graded_by",
+    "step",
+    "reward",
+    "reward_parts",
+    "pieces",
+    "values",
+    "advantages",
+)
 RESERVED = (*OURS, *ADDED, *RESULTS)  # the names that have a meaning in our own files
 REPLACED = "replaced_fields"  # in our files: what the user's file had under those names, as JSON
 RESPONSES = ("completion", "output", *CHATS)  # where a response may be, in a row that has no `response`
@@ -57,7 +68,7 @@ def named_fields(row: Row, settings: Common) -> Row:
 
 def in_our_names(raw: Row, settings: Common) -> Row:
     """A row in our own layout, with the fields that the user names in place of those detected."""
-    plain, boxed = with_plain_names(raw), not settings.verifier
+    plain, boxed = with_plain_names(raw), not own_verifier(settings.verifier)
     named = named_fields(plain, settings)
     if "problem" in named:
         named["problem"] = chat_text(named["problem"], boxed)

@@ -17,7 +17,7 @@ PASSAGES = ("passage", "article", "context")  # the text that a question is abou
 KNOWN = {*PROBLEMS, *ANSWERS, *SOLUTIONS, "response", "premises", "conclusion"}
 # What the stages add to a problem. Here they are only names: each stage's reader interprets its own.
 VERBATIM = ("response", "prefix")  # a model's text, or its prefilled start: spaces count, and it may be empty
-ADDED = (*VERBATIM, "response_ids", "prefix_ids", "query", "finished", "tokens", "data")
+ADDED = (*VERBATIM, "response_ids", "prefix_ids", "query", "finished", "in_thought", "tokens", "data")
 SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; no tokenizer takes it
 
 
@@ -25,6 +25,11 @@ SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; no
 def field_name(name: str) -> str:
     """`Final Answer` and `finalAnswer` are both `final_answer`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
+
+
+def own_verifier(spec: str) -> bool:
+    """Does --verifier name a function of the user's? `builtin` asks for our grader by name."""
+    return spec not in ("", "builtin")
 
 
 def statuses(row: Row) -> list[str]:

@@ -15,6 +15,7 @@ from support.outputs import atomic
 from support.training import checkpoint_files, ranks
 
 FILE = "trained_on.txt"
+_Models = str | Sequence[str]
 _Text = Callable[[Problem], str] | None  # takes a problem's text out of a row that holds a whole prompt
 
 
@@ -32,12 +33,13 @@ def trained_on(model: str) -> set[str]:
 
 
 def record(
-    run: Path, started_from: str, texts: Iterable[str], validation: Sequence[Problem] = (), text: _Text = None
+    run: Path, models: _Models, texts: Iterable[str], validation: Sequence[Problem] = (), text: _Text = None
 ) -> None:
-    """Keep what a run trains on, and warn if it validates on any of that. All ranks call this."""
+    """Keep what a run and its `models` trained on, and warn if it validates on that. All ranks call this."""
 
     def write() -> None:
-        hashes = trained_on(started_from) | set(map(digest, texts))
+        earlier = map(trained_on, [models] if isinstance(models, str) else models)
+        hashes = set(map(digest, texts)).union(*earlier)
         if checkpoint_files.saved_steps(run):  # what it started from may be gone by now
             hashes |= trained_on(str(run))
         atomic.write_text(run / FILE, (f"{entry}\n" for entry in sorted(hashes)))
@@ -46,9 +48,10 @@ def record(
     ranks.on_first(write)
 
 
-def warn(name: str, problems: Sequence[Problem], seen: set[str], text: _Text = None) -> None:
-    if found := [
-        row for row in problems if row.problem and digest(text(row) if text else row.problem) in seen
-    ]:
+def warn(name: str, problems: Sequence[Problem], seen: set[str], text: _Text = None) -> int:
+    """How many of the problems were seen in training."""
+    found = [row for row in problems if row.problem and digest(text(row) if text else row.problem) in seen]
+    if found:
         share = f"{len(found)} of the {len(problems)} problems of {name}"
         say(f"warning: {share} also occur in the training data; the first is {found[0].where}")
+    return len(found)

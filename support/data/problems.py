@@ -10,7 +10,18 @@ from typing import Any
 
 from support.data import columns
 from support.data.columns import REPLACED
-from support.data.fields import ADDED, ANSWERS, SOLUTIONS, VERBATIM, Row, added_names, first, nested, text_of
+from support.data.fields import (
+    ADDED,
+    ANSWERS,
+    SOLUTIONS,
+    VERBATIM,
+    Row,
+    added_names,
+    first,
+    nested,
+    own_verifier,
+    text_of,
+)
 from support.data.formats import read_rows
 from support.data.layouts import NOTE, SKIP
 from support.errors import UserError
@@ -23,6 +34,7 @@ from support.settings import Common
 PLACEHOLDERS = ("proof", "notfound", "not found", "n/a", "nan")
 LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,9})(?:\.0+)?", re.IGNORECASE)
 _GSM8K = re.compile(r"(?=.*[a-z=])((?!####).)+\n#### -?[\d,.]+\s*", re.DOTALL)  # working, then a number
+BOX = re.compile(r"\\boxed|\\fbox")
 Notes = dict[str, list[str]]  # for each reason, the places of the rows that it applies to
 
 
@@ -37,6 +49,7 @@ class Problem:
     extra: dict[str, Any] = field(default_factory=dict, compare=False)  # what a stage added to the row
     fields: dict[str, Any] = field(default_factory=dict, compare=False)  # the row as the user's file has it
     source: str = field(default="", compare=False)  # as --data named it
+    verifier: str = field(default="", compare=False)  # the user's, if one grades it
     raw: Row = field(default_factory=dict, compare=False, repr=False)  # as read, even from a file of ours
     copied: Row = field(default_factory=dict, compare=False, repr=False)  # what `row` copies, if not `fields`
 
@@ -60,7 +73,7 @@ def to_problem(row: Row, where: str, settings: Common) -> Problem:
     solution = text_of(solution[:1] if isinstance(solution, list) else solution)
     grading = text_of(row.get("grading")).strip().lower() or ("word" if isinstance(gold, bool) else "math")
     rule_for(grading)  # refuses one that is unknown
-    verified = bool(settings.verifier)
+    verified = own_verifier(settings.verifier)
     if isinstance(gold, str) and gold.startswith('["') and grading == "math" and not verified:
         gold = nested(gold)  # ["84"] is a list, where [1, 2] is an interval
     answer = columns.answer_text(gold, verified)
@@ -92,7 +105,8 @@ def source_problems(source: str, settings: Common, detect: bool = False) -> Iter
     """The first `settings.limit` rows, each as a problem and in our layout. `detect`: look for responses."""
     rows = fingerprints.noted(source, read_rows(source, settings.problem_field, settings.answer_field))
     noted: set[str] = set()
-    for where, raw in itertools.islice(rows, settings.limit or None):
+    verifier = settings.verifier if own_verifier(settings.verifier) else ""
+    for number, (where, raw) in enumerate(itertools.islice(rows, settings.limit or None), 1):
         try:
             row = columns.in_our_names(raw, settings)
             notes = {row[NOTE]} if NOTE in row else set()
@@ -103,14 +117,15 @@ def source_problems(source: str, settings: Common, detect: bool = False) -> Iter
             for variant in (variants := columns.response_rows(raw, row, settings, detect)):
                 problem = to_problem(variant, where, settings)
                 text = problem.problem
-                if "Answer:" in text and text != raw.get("problem") and not settings.verifier:
+                if "Answer:" in text and text != raw.get("problem") and not verifier:
                     text = columns.ANSWER_LINE.sub("", text)
                 if text != problem.problem:
                     notes.add("the demand for an Answer: line is dropped, since we grade a box")
-                notes.update(columns.doubts_about(text, row, not settings.verifier))
+                notes.update(columns.doubts_about(text, row, not verifier))
                 own = columns.narrowed(fields, held, variant["response"]) if len(variants) > 1 else {}
+                own = {"problem_id": number} | own if own and not text else own  # these are of one problem
                 problem = replace(problem, problem=text, fields=fields, source=source, raw=raw, copied=own)
-                yield problem, variant
+                yield replace(problem, verifier=verifier), variant
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         for note in sorted(notes - noted):
@@ -125,6 +140,15 @@ def missing(name: str, problem: Problem, row: Row) -> UserError:
     return UserError(f"{problem.where}: no {name} among the fields {fields}; see --{name}-field")
 
 
+def graded_by(row: Row) -> str:
+    """A row's verifier. Rows of version 0.3.0 do not, but only a verifier gives a score with no box."""
+    if ":" in (name := str(row.get("graded_by"))):
+        return name
+    is_ours = {"tokens", "finished", "correct", "score"} <= row.keys()
+    is_scored = is_ours and isinstance(row["score"], float) and row["score"] > 0
+    return "a verifier" if is_scored and not BOX.search(str(row["response"])) else ""
+
+
 def leaves_boxes_out(solution: str) -> bool:
     """Boxes in earlier sentences may be parts of the answer, or alternatives, or working."""
     taken = [box.content for box in final_boxes(solution)]
@@ -133,12 +157,15 @@ def leaves_boxes_out(solution: str) -> bool:
 
 def usable(source: str, settings: Common, need: Sequence[str]) -> tuple[list[Problem], Notes, Notes]:
     """A source's problems, the rows that were skipped, and those kept with a doubt about their gold."""
-    graded = "answer" in need and not settings.verifier
+    graded = "answer" in need and not own_verifier(settings.verifier)
     problems: list[Problem] = []
     skipped: Notes = defaultdict(list)
     doubts: Notes = defaultdict(list)
     for problem, row in source_problems(source, settings, detect=not {"problem", "answer"} <= set(need)):
         is_response = "response" in row and "answer" in need  # reported in input order, so never dropped
+        if is_response and not settings.verifier and (name := graded_by(row)):
+            advice = "give that --verifier, or --verifier builtin for the built-in grader"
+            raise UserError(f"{problem.where}: this response was graded by {name:.200}; {advice}")
         if "problem" in need and not problem.problem.strip():
             raise missing("problem", problem, row)
         if graded and not problem.answer and (is_response or row.keys().isdisjoint(ANSWERS + SOLUTIONS)):

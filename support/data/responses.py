@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from support import plugins
-from support.data.fields import added_names
+from support.data.fields import added_names, first, with_plain_names
+from support.data.fields import own_verifier as own_verifier
 from support.data.problems import Problem
 from support.errors import UserError
 from support.grading import is_correct, judge
+from support.grading.braces import CLOSES, OPENS
 from support.training import ranks
 
 Check = Callable[[str, Problem], float]  # a bool, or a score from 0 to 1 of which only 1 is right
 Review = Callable[[str, Problem], tuple[float, str]]  # that score, and the reason for it, which may be empty
+IDS = ("problem_id", "question_id", "task_id", "prompt_id", "doc_id", "unique_id", "id")  # of a problem
 
 
 class VerifierError(UserError):
@@ -37,7 +40,7 @@ def takes_row(function: Callable[..., Any]) -> bool:
 
 def reviewer(verifier: str = "") -> Review:
     """The built-in grading rule, or the user's `module:name`, which may give a reason beside its score."""
-    if not verifier:
+    if not own_verifier(verifier):
         return lambda text, problem: (is_correct(text, problem.answer, problem.grading), "")
     function, name = plugins.load_function(verifier, "--verifier"), f"--verifier {verifier}"
     try:
@@ -80,6 +83,7 @@ class Response:
     tokens: int | None = None  # how many were sampled, the end token included
     ids: list[int] | None = None  # the sampled ids, where encoding `text` would give others
     credit: float = 0.0  # what a verifier gave it, if it is not right
+    in_thought: bool = False  # it never closes a thought that its prompt or its prefix opened
 
     @property
     def score(self) -> float:
@@ -88,12 +92,20 @@ class Response:
     def scored(self, score: float) -> "Response":
         return replace(self, correct=score == 1, credit=0.0 if score == 1 else float(score))
 
+    def after(self, template: str, prefix: str = "") -> "Response":
+        """This response as it follows a prompt made from `template`, and then `prefix`."""
+        opened = any(map(template.rstrip().endswith, OPENS.findall(template))) and not CLOSES.search(prefix)
+        opened = opened or bool(OPENS.search(CLOSES.split(prefix)[-1]))
+        return replace(self, in_thought=opened and not CLOSES.search(self.text))
+
     def graded(self, check: Check) -> "Response":
-        return self.scored(check(self.text, self.problem) if self.finished else 0.0)
+        """A verifier sees the whole text, thought and all, since it may reward the form."""
+        has_answer = self.finished and (self.problem.verifier or not self.in_thought)
+        return self.scored(check(self.text, self.problem) if has_answer else 0.0)
 
     def stored(self) -> tuple[Any, ...]:
         """For a log of work in progress: `Response(problem, *stored)` is this response again."""
-        return self.text, self.finished, self.correct, self.tokens, self.ids, self.credit
+        return self.text, self.finished, self.correct, self.tokens, self.ids, self.credit, self.in_thought
 
     def row(self) -> dict[str, Any]:
         """A response that was read from a row keeps the fields that an earlier stage added to it."""
@@ -107,7 +119,8 @@ class Response:
             "correct": self.correct,
             "score": self.score,
         }
-        return self.problem.row() | extra | row | ({"response_ids": self.ids} if self.ids else {})
+        rare = {"response_ids": self.ids, "in_thought": self.in_thought, "graded_by": self.problem.verifier}
+        return self.problem.row() | extra | row | {name: value for name, value in rare.items() if value}
 
 
 def ungraded(problem: Problem) -> Response:
@@ -118,10 +131,11 @@ def ungraded(problem: Problem) -> Response:
         raise UserError(f"{problem.where}: no response text; see --response-field")
     if finished not in ("true", "false", "1", "0"):
         raise UserError(f"{problem.where}: finished must be true or false, not {finished!r}")
-    if tokens is not None and not str(tokens).isdecimal():
-        raise UserError(f"{problem.where}: tokens must be a count, not {tokens!r}")
+    if tokens is not None and not (str(tokens).isdecimal() and len(str(tokens)) < 19):
+        raise UserError(f"{problem.where}: tokens must be a count, not {tokens!r:.60}")
     ended, count = finished in ("true", "1"), None if tokens is None else int(tokens)
-    return Response(problem, text, ended, False, count, problem.extra.get("response_ids"))
+    in_thought = str(problem.extra.get("in_thought")).lower() in ("true", "1")
+    return Response(problem, text, ended, False, count, problem.extra.get("response_ids"), 0.0, in_thought)
 
 
 def grade_all(responses: Sequence[Response], check: Check) -> list[Response]:
@@ -131,10 +145,12 @@ def grade_all(responses: Sequence[Response], check: Check) -> list[Response]:
 
 
 def by_problem(responses: Iterable[Response]) -> list[list[Response]]:
-    """The responses to each problem, in order of first appearance."""
+    """The responses to each problem, in order of first appearance. With no text, its id names a problem."""
     groups: dict[tuple[str | int, str], list[Response]] = {}
-    for index, response in enumerate(responses):  # a row without problem text stands alone
-        groups.setdefault((response.problem.problem or index, response.problem.answer), []).append(response)
+    for index, response in enumerate(responses):
+        problem = response.problem
+        name = problem.problem or first(with_plain_names(problem.copied or problem.fields), IDS)
+        groups.setdefault((index if name is None else str(name), problem.answer), []).append(response)
     return list(groups.values())
 
 

@@ -1,6 +1,6 @@
 """Is a response right? Its final answer is compared with the gold (reference) answer. See docs/evaluation.md.
 
-braces   finds the boxes
+braces   finds the boxes after the thought
 final    picks the answer       maths     the default rule, and its quick cases
 cleanup  evens out spelling     tokens -> answers, parser, units, regions -> compare, values
 limits   what is too large      labels, structured: the other rules
@@ -15,6 +15,7 @@ from typing import Literal
 
 from support.errors import UserError, nearest
 from support.grading import limits
+from support.grading.braces import after_thought as after_thought
 from support.grading.braces import boxes as boxes
 from support.grading.braces import last_box as last_box
 from support.grading.cleanup import squeezed, tidy

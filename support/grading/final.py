@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
-from support.grading.braces import BOX_COMMANDS, arguments, with_braces
+from support.grading.braces import outermost
 from support.grading.cleanup import plain, tidy
+from support.grading.limits import MAX_BOXES
 
 MAX_GAP = 80  # characters between two boxes that stand side by side
 SENTENCE_END = re.compile(r"(?<!\\)[.!?:](?!\d)|<\|")  # an action token ends one too
@@ -28,18 +29,10 @@ def joins(gap: str) -> bool:
 
 
 def final_boxes(text: str) -> list[Box]:
-    text = with_braces(text)
-    spans: list[tuple[int, int, int]] = []  # where each outermost box starts, its content starts, and it ends
-    for opener, end in arguments(text, BOX_COMMANDS):
-        while spans and spans[-1][0] > opener.start():
-            spans.pop()
-        spans.append((opener.start(), opener.end(), end))
     found = []
-    while spans:
-        start, inside, end = spans.pop()
-        gap = text[spans[-1][2] + 1 if spans else 0 : start]
-        found.append(Box(text[inside:end], gap[-MAX_GAP:]))
-        if not spans or not joins(gap):
+    for content, gap in reversed(outermost(text)):
+        found.append(Box(content, gap[-MAX_GAP:]))
+        if len(found) > MAX_BOXES or not joins(gap):
             break
     return found[::-1]
 

@@ -16,6 +16,7 @@ from tests.fixtures.tiny import shared, write_jsonl
 
 NEED = {"problems": ["problem", "answer"], "demonstrations": ["problem"], "responses": ["answer"]}
 OPTIONS = "q\n\n(A) 5\n(B) 0\n(C) 7\n\nThe final answer is the letter of the correct option."
+THOUGHT = "<think>\nBecause.\n</think>\n\nr"
 FLAGS = {
     "bare_answer_beside_traces.parquet": {"answer_field": "solution"},
     "bare_answer_in_solution.parquet": {"answer_field": "solution"},
@@ -268,7 +269,7 @@ def test_what_is_left_out_or_asked_in_vain_is_reported_once(read, row, words, ca
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
 def test_a_reply_keeps_its_reasoning(read, name):
     turns = [*chat("q"), {"role": "assistant", name: "Because.", "content": "r"}]
-    assert read({"messages": turns}, use="demonstrations")[0].extra == {"response": "Because.\n\nr"}
+    assert read({"messages": turns}, use="demonstrations")[0].extra == {"response": THOUGHT}
 
 
 @pytest.mark.parametrize(
