@@ -5,7 +5,7 @@ import random
 import pytest
 
 import coat
-import rollout
+import rae
 import sample
 from support.data import problems
 from support.data.problems import Problem, read_problems, text_key
@@ -150,7 +150,7 @@ def test_released_layouts(read):
         assert (shown.extra["response"], shown.extra["type"]) == ("2", "I")
     (start,) = read([{"query": f"{query}3{coat.REFLECT}", "answer": "2", "reflect_status": -1}])
     assert coat.problem_and_prefix(start) == ("1+1?", f"3{coat.REFLECT}")
-    assert (start.answer, rollout.reflect_status(start)) == ("2", -1)
+    assert (start.answer, rae.reflect_status(start)) == ("2", -1)
 
 
 def test_in_a_table_empty_cells_are_absent_and_lists_are_json(tmp_path):
