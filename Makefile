@@ -1,16 +1,22 @@
 PYTHON ?= python3
+SEED ?= 0
 BIN := .venv/bin
 CUDA_BIN := .venv-cuda/bin
 STANDIN := $(CUDA_BIN)/python -m tests.cuda.standin
 RESTARTS := runs/restarts/arms
 
-.PHONY: demo real game24 restarts ablations gpu test test-cuda lint
+.PHONY: demo real countdown game24 restarts ablations gpu test test-cuda lint
 
 demo: .venv/.run
 	$(BIN)/python -m experiments.pipeline --config recipes/toy.toml --out runs/demo $(ARGS)
 
 real: .venv/.run
 	$(BIN)/python -m experiments.pipeline --config recipes/real.toml --out runs/real $(ARGS)
+
+countdown: .venv/.run
+	$(BIN)/pip install -q reasoning-gym==0.1.25
+	$(BIN)/python -m examples.countdown --out runs/countdown-task
+	$(BIN)/python -m experiments.pipeline --config recipes/countdown.toml --seed $(SEED) --out runs/countdown $(ARGS)
 
 game24: .venv/.run
 	$(BIN)/python -m examples.game24 --out runs/game24-task

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import compare, habits, pipeline
-from experiments.workflow import arms, folders, stages
+from experiments.workflow import arms, stages
 from experiments.workflow.arms import Arm
 from experiments.workflow.stages import Stage
 from support import cli, signals
@@ -146,6 +146,8 @@ def run(settings: Settings) -> None:
     require(settings, "config", "out", "seeds")
     if settings.seed != Settings.seed:
         raise UserError("--seed does not apply: give --seeds")
+    if settings.stop_after:
+        raise UserError("--stop-after does not apply: give --only")
     out, known = Path(settings.out), arms.read_arms(settings.arms)
     recipe = stages.read_tables(read_recipe(settings.config), settings.set, settings.config)
 
@@ -155,14 +157,14 @@ def run(settings: Settings) -> None:
     chosen = choose_arms(known, settings.only)
     plans = {(seed, name): stages_of(seed, name) for seed in settings.seeds for name in chosen}
     distinct = _distinct(plans)
-    if settings.dry_run:
-        return print("\n".join(stage.command(settings.ranks) for stage in distinct))
-    pipeline.check_inputs(distinct, out)
-    runs.refuse_foreign(out / ".pipeline.lock", [out / name for name in ("figures.jsonl", *compare.FILES)])
+    if not pipeline.prepare(distinct, settings):
+        return
+    runs.refuse_foreign(out / ".pipeline.lock", map(out.joinpath, ("figures.jsonl", "arms", *compare.FILES)))
     # Arms and seeds from earlier commands stay in the tables if they were run with the present settings.
     for row in atomic.read_log(out / "figures.jsonl"):
         with suppress(UserError, KeyError):
             plans[row["seed"], row["arm"]] = stages_of(row["seed"], row["arm"])
+    pipeline.refuse_edited(_distinct(plans))
     plans = dict(sorted(plans.items(), key=lambda item: (item[0][0], list(known).index(item[0][1]))))
 
     def record() -> None:
@@ -177,7 +179,6 @@ def run(settings: Settings) -> None:
         failed = run_stages([stage for stage in distinct if not stage.result().exists()], settings, record)
         record()
     print("\n" + (out / "results.md").read_text(encoding="utf-8"))
-    runs.warn_of_old_code(folders.settings_in(stage.folder()) for stage in _distinct(plans))
     if outdated := [str(stage.folder()) for stage in stages.outdated(distinct) if stage.result().exists()]:
         advice = f"to redo them, delete {' '.join(outdated)}"
         raise UserError(f"an input of {outdated[0]} was replaced, so its arms are left out; {advice}")

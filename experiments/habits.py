@@ -18,6 +18,7 @@ from coat import CONTINUE, EXPLORE, REFLECT
 from experiments.tasks.puzzles import Puzzle, draw_puzzle
 from experiments.toy import END, teach
 from support import cli
+from support.data import overlap
 from support.errors import UserError
 from support.outputs import runs
 from support.settings import FREE, Count, Input, NonNegative, Positive, Share, Whole, require
@@ -87,6 +88,8 @@ def train(settings: Settings) -> None:
             rng = random.Random(f"{settings.seed} habits {step}")
             return [lesson for _ in range(settings.batch_size) for lesson in lessons(rng, settings)]
 
+        problems = (parts[0][0] for step in range(1, settings.steps + 1) for parts in batch(step)[::2])
+        overlap.record(run, settings.model, problems)
         teach(run, "policy", model.load(settings.model, tokenizer), tokenizer, batch, settings)
 
 

@@ -7,11 +7,13 @@ Running the pipeline again skips what is finished and continues what is not.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,25 +31,51 @@ from support.metrics import table
 from support.models import hub, prompts
 from support.outputs import atomic, runs
 from support.outputs.tables import table_row
+from support.plugins import load_function
 from support.settings import Common, read_recipe, require
 from support.synthesis import client, instructions
 
+FILES = ("results.json", "stages.json", "planned.json")
 
-def check_inputs(plan: Sequence[Stage], out: Path) -> None:
+
+def check_inputs(plan: Sequence[Stage], out: Path, whole: bool = False) -> None:
     """Find a bad setting, file or model now, not after the stages before it have run."""
+    outside = {}  # what the stages read and none of them makes
     for stage in plan:
-        if isinstance(chosen := stages.SCRIPTS[stage.table].Settings(**stage.values), Common):
+        if isinstance(chosen := stage.settings(), Common):
             prompts.check_flags(chosen)
         checker(stage.values.get("verifier", ""))
         fields = [stage.values.get(f"{name}_field", "") for name in ("problem", "answer")]
         for key, names in stage.inputs().items():
-            for name in (name for name in names if not Path(name).is_relative_to(out)):  # or a stage makes it
-                if key.endswith("data"):
-                    next(read_rows(name, *fields), None)
-                elif key == "instructions":
-                    instructions.read(name)
-                elif key != "critic" and not client.is_url(name):
-                    hub.model_folder(name, weights=False)
+            outside |= {(key, name): fields for name in names if not Path(name).is_relative_to(out)}
+    for (key, name), fields in outside.items():
+        if key.endswith("data"):
+            sum(1 for _ in islice(read_rows(name, *fields), None if whole else 1))
+        elif key == "instructions":
+            instructions.read(name)
+        elif key == "critic" and re.fullmatch(r"[\w.]+:\w+", name):
+            load_function(name, "--critic")
+        elif not client.is_url(name) and (key != "critic" or name not in ("rule", "verifier")):
+            hub.model_folder(name, weights=False)
+
+
+def prepare(plan: Sequence[Stage], settings: Settings) -> bool:
+    """Check the plan, or only print it. Returns whether it is to be run."""
+    for stage in plan:
+        stage.settings()  # which refuses a password or a key, before a command can show it
+    if settings.dry_run:
+        print("\n".join(stage.command(settings.ranks) for stage in plan))
+        return False
+    check_inputs(plan, Path(settings.out), whole=settings.check)
+    if settings.check:
+        print(f"the settings, files and models of {len(plan)} stages are in order")
+    return not settings.check
+
+
+def refuse_edited(plan: Sequence[Stage]) -> None:
+    """A finished stage is skipped, so its script has no chance to notice that its code has changed."""
+    for stage in (stage for stage in plan if stage.result().exists()):
+        runs.refuse_edited(folders.settings_in(stage.folder()), stage.settings())
 
 
 def environment() -> dict[str, str]:
@@ -89,7 +117,7 @@ def before_and_after(out: Path) -> str:
     """The first test problem that RL turned from wrong to right by searching, or else the first of all."""
     logs = (atomic.read_log(out / "evaluate" / name / "responses.jsonl") for name in ("sft", "ppo"))
     pairs = list(zip(*logs, strict=False))
-    if not pairs:
+    if not pairs or not all(folders.is_current(out, f"evaluate/{name}") for name in ("sft", "ppo")):
         return ""
     corrected = (
         pair
@@ -114,25 +142,30 @@ def run(settings: Settings) -> None:
     planned = stages.pipeline_stages(tables, settings)
     if not planned:
         raise UserError(f"{settings.config} has no stage to run: add a table such as [sft], or give --base")
-    if settings.dry_run:
-        return print("\n".join(stage.command(settings.ranks) for stage in planned))
-    check_inputs(planned, out)
-    runs.refuse_foreign(out / "stages.json", [out / "results.json"])
+    names = [stage.name for stage in planned]
+    if settings.stop_after and settings.stop_after not in names:
+        raise UserError(f"--stop-after {settings.stop_after}: the stages are {', '.join(names)}")
+    now = planned[: names.index(settings.stop_after or names[-1]) + 1]
+    if not prepare(now if settings.dry_run else planned, settings):
+        return
+    refuse_edited(planned)
+    runs.refuse_foreign(out / ".pipeline.lock", map(out.joinpath, FILES))
 
     def record() -> Path:
-        """The results and the report leave out an evaluation that rests on a replaced model or file."""
+        """The results and the report leave out what is no longer planned, or rests on a replaced input."""
         outdated = stages.outdated(planned)
         for stage in (stage for stage in planned if stage.name in finished):
             finished[stage.name]["outdated"] = stage in outdated
         atomic.write_json(out / "stages.json", finished)
+        atomic.write_json(out / "planned.json", {"stages": names})
         atomic.write_json(out / "results.json", gather_results(out))
         return report.write(out)
 
     with runs.lock(out / ".pipeline.lock", out):
         finished = folders.read_json(out / "stages.json")  # {stage: its command and seconds}
-        for number, stage in enumerate(planned, 1):
+        for number, stage in enumerate(now, 1):
             print(f"\n[{number}/{len(planned)}] {stage.name}\n$ {stage.command(settings.ranks)}", flush=True)
-            done = stage.result().exists() and stage.name in finished
+            done = stage.name in finished and (stage.result().exists() or stage.name == "preflight")
             if done and finished[stage.name]["command"] == stage.command() and not stage.outdated():
                 print("finished earlier; skipped")
                 continue
@@ -145,7 +178,6 @@ def run(settings: Settings) -> None:
         if results := gather_results(out):  # a recipe that only makes data evaluates no model
             print(f"\n{summary(results)}\n{before_and_after(out)}")
         print(f"\nThe report is {page}")
-    runs.warn_of_old_code(folders.settings_in(stage.folder()) for stage in planned)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

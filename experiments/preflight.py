@@ -36,6 +36,7 @@ from support.training.batches import Example
 # The most that two ways of computing a log-probability may differ on average, from rounding alone.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
 Finding = tuple[bool, str]  # whether a check passed, and what it measured
+Settings = ppo.Settings
 
 
 def collectives(device: torch.device) -> Finding:

@@ -2,3 +2,10 @@
 
 The modules in this folder serve every script: settings, errors, progress, signals and users' functions.
 """
+
+import signal
+import sys
+
+if not hasattr(signal, "SIGALRM"):  # every script comes here before it needs anything else that Windows lacks
+    print("nanosatori: error: this needs Linux, macOS or WSL", file=sys.stderr)
+    sys.exit(2)

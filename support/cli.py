@@ -81,6 +81,8 @@ def one_line_failures(name: str) -> Iterator[None]:
         fail(name, "interrupted; run the same command to continue", status=128 + signal.SIGINT, wait=False)
     except RuntimeError as error:
         words = f"{type(error).__name__}: {str(error).partition('Exception raised from')[0]}"  # no C++ stack
+        if re.match("InductorError|BackendCompilerFailed", words):  # such as for want of a C++ compiler
+            fail(name, f"--compile failed, so run again without it: {words.splitlines()[0]}", status=1)
         lost = LOST_RANK.search(words)
         if "RANK" not in os.environ or not (lost or re.search(r"^Dist\w*Error|gloo|NCCL", words)):
             raise

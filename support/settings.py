@@ -6,11 +6,14 @@ A field's type says which values are allowed, and the comment on its line is its
 import argparse
 import contextlib
 import dataclasses
+import difflib
 import importlib.util
 import inspect
+import json
 import math
+import os
 import re
-import sys
+import reprlib
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +31,14 @@ class Range:
     holds: Callable[[float], bool]
 
 
+@dataclass(frozen=True)
+class Was:
+    """Marks a field whose default has changed. A run that began under the old one continues under it."""
+
+    default: Any
+
+
+DEFAULTS = 2  # a run's record holds this as `defaults_version`; those from before the `Was` marks have none
 INT64 = Range("below 2**63", lambda x: x < 2**63)
 FLOAT32 = Range("from 1e-30 to 1e30, for fp32 to hold it", lambda x: x == 0 or 1e-30 <= x <= 1e30)
 Seed = Annotated[int, Range("0 or more", lambda x: x >= 0)]
@@ -43,8 +54,12 @@ FREE = "free"  # affects only memory, speed or logging, so it may change when a 
 INPUT = "input"  # names a file or a model: a run compares its content, not its path
 Input = Annotated[str, INPUT]
 Inputs = Annotated[tuple[str, ...], INPUT]
-SHARED = ("template", "system", "verifier", "lora_rank")  # keys of [pipeline] that a lone script reads too
-_ESCAPED_LATEX = re.compile(r"[\b\f]|\r(ight|angle|floor)|\t(imes|ext)")  # what TOML makes of "\boxed"
+SHARED = ("template", "system", "stop", "verifier", "lora_rank")  # a lone script reads these in [pipeline]
+# The tables that a recipe may have. A lone script reads only one, but must notice if that is misspelt.
+TABLES = ["pipeline", "toy", "small_toy", "riddles", "split", "generator", "synth", "sft", "habits", "sample"]
+TABLES += ["orm_habits", "reward", "rae", "ppo", "distill", "round2_sft", "round2_ppo", "evaluate", "search"]
+_ESCAPED_LATEX = re.compile(r"[\0\b\f]|\r(ight|angle|floor)|\t(imes|ext|heta)")  # what TOML makes of "\boxed"
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){50}""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +76,7 @@ class Common:
     response_field: str = ""  # the column that holds the response; detected when empty
     template: str = ""  # the prompt: paper, chat (the model's own), or a text that holds {problem}
     system: str = ""  # a system turn, with --template chat
-    verifier: str = ""  # module:name of a function (response, answer[, row]) -> bool or score, as the grader
+    verifier: str = ""  # module:name of a function (response, answer[, row]) that grades, or builtin
     device: Annotated[Literal["auto", "cpu", "cuda"], FREE] = "auto"  # auto: CUDA where present
     precision: Precision = "auto"  # of compute; auto: bf16 on CUDA only; native: also on a CPU that has it
     micro_tokens: Annotated[Whole, FREE] = 0  # in one pass, padding included; 0: 8192 on CUDA, else 768
@@ -114,6 +129,24 @@ def marked(kind: type, mark: str) -> set[str]:
     return {name for name, hint in hints.items() if mark in getattr(hint, "__metadata__", ())}
 
 
+def former_defaults(kind: type) -> dict[str, Any]:
+    hints = get_type_hints(kind, include_extras=True)
+    marks = ((name, mark) for name, hint in hints.items() for mark in getattr(hint, "__metadata__", ()))
+    return {name: mark.default for name, mark in marks if isinstance(mark, Was)}
+
+
+def build(kind: type[S], values: dict[str, Any]) -> S:
+    """Settings from the values given. The rest take their defaults, as they were when `out` was begun."""
+    out, stored = values.get("out", ""), None
+    if os.path.exists(out) or os.path.exists(out + ".partial"):
+        record = Path(out, "settings.json") if os.path.isdir(out) else Path(out + ".settings.json")
+        with contextlib.suppress(OSError, ValueError, TypeError):  # `runs.check` refuses a damaged record
+            stored = dict(json.loads(record.read_bytes()))
+    if stored and "defaults_version" not in stored:
+        values = {k: old for k, old in former_defaults(kind).items() if stored.get(k, old) == old} | values
+    return kind(**values)
+
+
 def require(settings: Any, *names: str) -> None:
     if missing := [flag(name) for name in names if not getattr(settings, name)]:
         raise UserError(f"missing {', '.join(missing)}; see --help")
@@ -134,11 +167,13 @@ def convert(value: Any, hint: Any, where: str) -> Any:
     if kind == bool | None:
         kind = bool
     if get_origin(kind) is tuple:
+        if isinstance(value, str) and value.startswith("["):  # from --set; a flag's values come as a list
+            value = read_toml(f"list = {value}", where)["list"]
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(convert(item, get_args(kind)[0], where) for item in items)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
-            raise UserError(f"{where} must be one of {', '.join(get_args(kind))}, not {value!r}")
+            raise UserError(f"{where} must be one of {', '.join(get_args(kind))}, not {reprlib.repr(value)}")
         return value
     converted = value
     try:
@@ -150,22 +185,30 @@ def convert(value: Any, hint: Any, where: str) -> Any:
         pass
     if type(converted) is not kind or (kind is float and not math.isfinite(converted)):
         wording = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-        raise UserError(f"{where} must be {wording[kind]}, not {value!r}")
+        raise UserError(f"{where} must be {wording[kind]}, not {reprlib.repr(value)}")
     if kind is str and _ESCAPED_LATEX.search(value):
-        print(f"warning: {where} holds a control character: double a backslash in TOML", file=sys.stderr)
+        raise UserError(f"{where} holds a control character: double a backslash in TOML")
     for mark in marks:
         if isinstance(mark, Range) and not mark.holds(converted):
             raise UserError(f"{where} must be {mark.wording}, not {value}")
     return converted
 
 
+def read_toml(text: str, where: str) -> dict[str, Any]:
+    if len(text) > 1_000_000 or _LONG_KEY.search(text):  # tomllib's cost is quadratic in a key's parts
+        raise UserError(f"{where}: a recipe may have a million characters, and a key 50 dotted parts")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where}: not valid TOML: {error}") from None
+
+
 def read_recipe(path: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not valid TOML: {error}") from None
+        with open(path, encoding="utf-8-sig") as file:
+            return read_toml(file.read(1_000_001), path)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{path}: {getattr(error, 'strerror', 'TOML must be saved as UTF-8')}") from None
 
 
 def from_table(kind: type, table: Any, where: str) -> dict[str, Any]:
@@ -186,11 +229,30 @@ def to_flags(values: dict[str, Any]) -> list[str]:
     """The command line that gives these values."""
     words = []
     for name, value in values.items():
+        texts = list(map(str, value if isinstance(value, tuple) else [value]))
         if isinstance(value, bool):
             words.append(flag(name if value else "no_" + name))
+        elif any(text.startswith("-") for text in texts):  # on its own, it would be taken for a flag
+            words += [f"{flag(name)}={text}" for text in texts]
         else:
-            words += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+            words += [flag(name), *texts]
     return words
+
+
+def from_recipe(kind: type, table: str, path: str) -> dict[str, Any]:
+    """The shared keys of [pipeline], overridden by `table`. What is misspelt is refused."""
+    recipe = read_recipe(path)
+    for name, entries in recipe.items():
+        if not isinstance(entries, dict):
+            raise UserError(f"{path}: {name} must be a table, or stand in one, such as [{table}]")
+        if name not in (table, *TABLES):
+            raise UserError(f"{path}: unknown table [{name}]{nearest(name, (table, *TABLES))}")
+    ours, common = [key for key in SHARED if hasattr(kind, key)], recipe.get("pipeline", {})
+    shared = {key: common[key] for key in common if difflib.get_close_matches(key.lower(), ours, cutoff=0.75)}
+    if table not in (*recipe, "pipeline") and not shared:
+        raise UserError(f"{path} has no [{table}] table")
+    own = from_table(kind, recipe.get(table, {}), f"{path} [{table}]")
+    return from_table(kind, shared, f"{path} [pipeline]") | own
 
 
 class Parser(argparse.ArgumentParser):
@@ -224,16 +286,8 @@ def parse(kind: type[S], table: str, argv: Sequence[str] | None, about: str = ""
     if unknown:
         word = unknown[0].split("=")[0]
         raise UserError(f"unknown argument {word}{nearest(word, map(flag, hints))}")
-    flags, values = vars(given), {}
-    if path := flags.get("config") if "config" in hints else flags.pop("config", None):
-        recipe = read_recipe(path)
-        common = recipe["pipeline"] if isinstance(recipe.get("pipeline"), dict) else {}
-        shared = {key: common[key] for key in common if key.replace("-", "_") in set(SHARED) & set(hints)}
-        if table not in recipe and not shared and "config" not in hints:  # that script reads every table
-            raise UserError(f"{path} has no [{table}] table")
-        values = from_table(kind, shared, f"{path} [pipeline]")
-        values |= from_table(kind, recipe.get(table, {}), f"{path} [{table}]")
-        if loose := [key for key, value in recipe.items() if not isinstance(value, dict)]:
-            print(f"warning: {path}: {loose[0]} above the first table is ignored", file=sys.stderr)
+    flags = vars(given)
+    path = flags.get("config") if "config" in hints else flags.pop("config", None)
+    values = from_recipe(kind, table, path) if path else {}
     values |= {name: convert(value, hints[name], flag(name)) for name, value in flags.items()}
-    return kind(**values)
+    return build(kind, values)

@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE / "source" if (HERE / "source").is_dir() else HERE.parents[1]
 MODULES = {  # by its bare name, each file that has a main()
     path.stem: ".".join(path.relative_to(ROOT).with_suffix("").parts)
-    for pattern in ("*.py", "experiments/*.py")
+    for pattern in ("*.py", "experiments/*.py", "examples/*.py")
     for path in sorted(ROOT.glob(pattern))
     if b"\ndef main(argv" in path.read_bytes()
 }

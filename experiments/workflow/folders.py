@@ -1,5 +1,6 @@
 """Read what a pipeline or a single run has written so far."""
 
+import functools
 import itertools
 import json
 import os
@@ -67,7 +68,7 @@ def gather_results(out: Path) -> dict[str, dict[str, Row]]:
     results = {}
     for name in MODELS:
         sampled, greedy = (
-            {} if _is_outdated(out, stage) else read_json(out / stage / "results.json")
+            read_json(out / stage / "results.json") if is_current(out, stage) else {}
             for stage in (f"evaluate/{name}", f"evaluate/{name}_greedy")
         )
         if sampled:
@@ -78,19 +79,19 @@ def gather_results(out: Path) -> dict[str, dict[str, Row]]:
     return results
 
 
-def _is_outdated(folder: Path, stage: str) -> bool:
-    """Has the pipeline found that the stage's inputs were replaced after it ran?"""
-    return bool(read_json(folder / "stages.json").get(stage, {}).get("outdated"))
+def is_current(folder: Path, stage: str) -> bool:
+    """Did the pipeline's last command plan this stage, and find that none of its inputs had been replaced?"""
+    planned = read_json(folder / "planned.json").get("stages", [stage])
+    return stage in planned and not read_json(folder / "stages.json").get(stage, {}).get("outdated")
 
 
 def read_run(folder: Path) -> Run:
     def is_run(path: Path) -> bool:
         return (path / "metrics.jsonl").exists() or "script" in read_json(path / "settings.json")
 
-    evaluated = {
-        name: folder / "evaluate" / name for name in MODELS if not _is_outdated(folder, f"evaluate/{name}")
-    }
-    trained, by_model = [folder / name for name in TRAINED], gather_results(folder)
+    current = functools.partial(is_current, folder)
+    evaluated = {name: folder / "evaluate" / name for name in MODELS if current(f"evaluate/{name}")}
+    trained, by_model = [folder / name for name in TRAINED if current(name)], gather_results(folder)
     if is_run(folder):
         evaluated, trained = {folder.name: folder}, [folder]
         by_model = {folder.name: read_json(folder / "results.json")}

@@ -21,12 +21,12 @@ import reward
 import sample
 import sft
 import synth
-from experiments import habits, riddles, search, split, toy
+from experiments import habits, preflight, riddles, search, split, toy
 from experiments.workflow import folders
 from support.data.sources import local_file
-from support.errors import UserError, nearest
+from support.errors import UserError
 from support.outputs import fingerprints
-from support.settings import FREE, INPUT, Count, Precision, Whole, from_table, marked, to_flags
+from support.settings import FREE, INPUT, SHARED, Count, Precision, Whole, build, from_table, marked, to_flags
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = {
@@ -34,6 +34,7 @@ SCRIPTS = {
     "small_toy": toy,  # a smaller base, made only if a stage asks for "@small"
     "riddles": riddles,  # problems for a pretrained base, and "@lessons" for its generator
     "split": split,  # holds problems out of the training data, as "@validation"
+    "preflight": preflight,  # has no table: it takes the settings of [ppo], until that has begun
     "generator": sft,  # teaches a weak base to box its answers, so that it can serve synthesis
     "synth": synth,
     "sft": sft,
@@ -70,10 +71,14 @@ class Settings:
     precision: Precision = "auto"  # of every stage
     template: str = ""  # the prompt of every stage: paper, chat, or a text that holds {problem}
     system: str = ""  # a system turn for every stage, with --template chat
+    stop: tuple[str, ...] = ()  # texts that end a response, in every stage that samples
     verifier: str = ""  # module:name of the function that grades answers in every stage
     lora_rank: Whole = 0  # above 0, every training stage trains adapters of this rank in place of all weights
     evaluate_base: bool = True  # false saves the time on a base that never boxes an answer
     set: tuple[str, ...] = ()  # changes to the recipe, such as ppo.lr=1e-6 ppo.bonus=0
+    preflight: bool = False  # before the first long stage, try PPO's settings on the base model
+    stop_after: str = ""  # the last stage to run now, such as rae or evaluate/sft
+    check: bool = False  # check every setting, file and model that the stages name, and run none
     dry_run: bool = False  # print the commands, and run none
 
 
@@ -91,6 +96,10 @@ class Stage:
     table: str
     values: dict[str, Any]
     torchrun: bool = False  # on one rank too
+
+    def settings(self) -> Any:
+        """As its script will read them."""
+        return build(SCRIPTS[self.table].Settings, self.values)
 
     def launched(self, ranks: int) -> bool:
         """By torchrun? A script that takes no --device runs as one process."""
@@ -131,7 +140,7 @@ class Stage:
 
     def outdated(self) -> bool:
         """Has a file or a model that it read been replaced since? Its own record says what it read."""
-        read = folders.settings_in(self.folder()).get("inputs", {}) if self.result().exists() else {}
+        read = folders.settings_in(self.folder()).get("inputs", {})
         return not all(
             fingerprints.same(read[key], fingerprints.content(self.values[key]), self.values[key])
             for key, names in self.inputs().items()
@@ -148,7 +157,7 @@ def outdated(planned: Sequence[Stage]) -> list[Stage]:
     """The stages with a replaced input, and those that depend on them."""
     found: list[Stage] = []
     for stage in planned:
-        if any(map(stage.reads, found)) or stage.outdated():
+        if any(map(stage.reads, found)) or (stage.result().exists() and stage.outdated()):
             found.append(stage)
     return found
 
@@ -156,21 +165,17 @@ def outdated(planned: Sequence[Stage]) -> list[Stage]:
 def read_tables(recipe: dict[str, Any], changes: Sequence[str], where: str) -> Tables:
     """Check the whole recipe now, so that a typo in the last table does not wait for the first to run."""
     tables = {}
-    for name, table in recipe.items():
-        if name != "pipeline" and name not in SCRIPTS:
-            raise UserError(f"{where}: unknown table [{name}]{nearest(name, [*SCRIPTS, 'pipeline'])}")
-        if name != "pipeline":
-            tables[name] = from_table(SCRIPTS[name].Settings, table, f"{where} [{name}]")
+    for name in (name for name in recipe if name != "pipeline"):
+        tables[name] = from_table(SCRIPTS[name].Settings, recipe[name], f"{where} [{name}]")
     for change in changes:
         target, equals, value = change.partition("=")
         name, _, key = target.partition(".")
-        if not equals or name not in (*tables, "search"):  # an ablation's arms add that table
-            raise UserError(
-                f"--set {change}: expected TABLE.KEY=VALUE, with one of the tables {', '.join(tables)}"
-            )
-        tables[name] = tables.get(name, {}) | from_table(
-            SCRIPTS[name].Settings, {key: value}, f"--set {name}"
-        )
+        if not equals or name not in (*tables, "evaluate", "search"):  # the last two need no table
+            raise UserError(f"--set {target}: expected TABLE.KEY=VALUE, with a table of {', '.join(tables)}")
+        given = from_table(SCRIPTS[name].Settings, {key: value}, f"--set {name}")
+        tables[name] = tables.get(name, {}) | given
+    if fixed := {"model", "responses"} & set(tables.get("evaluate", {})):
+        raise UserError(f"{where} [evaluate]: {min(fixed)} does not apply: each stage's model is evaluated")
     if named := [name for name, table in tables.items() if "out" in table]:
         raise UserError(f"{where} [{named[0]}]: the pipeline chooses each stage's out")
     return tables
@@ -211,12 +216,14 @@ class Planner:
             if not found and key in ("model", "data"):
                 raise UserError(f"{where} has no {key}: set it there, or add the stage that makes it")
             values[key] = found if key.endswith("data") else "".join(found[:1])
-        values = {key: value for key, value in values.items() if value != ""}
+        if self.settings.verifier and values.get("verifier") == "":
+            values["verifier"] = "builtin"
         values.setdefault("seed", self.settings.seed)
-        for key in ("device", "precision", "template", "system", "verifier", "lora_rank"):
+        for key in ("device", "precision", *SHARED):
             chosen = getattr(self.settings, key)
             if chosen != getattr(Settings, key) and hasattr(SCRIPTS[table].Settings, key):
                 values[key] = chosen if key == "device" else values.get(key, chosen)
+        values = {key: value for key, value in values.items() if value != ""}
         out = values["out"] = str(self.place(name or table, table, values) / file)
         self.stages.append(Stage(name or table, table, values, self.settings.torchrun and table == "ppo"))
         self.made[name or table] = (out,)
@@ -257,11 +264,19 @@ def pipeline_stages(tables: Tables, settings: Settings, place: Place | None = No
         train, planner.made["validation"] = (kept,), (str(split.validation_file(kept)),)
         validated = {"eval_data": "@validation"}
     planner.made |= {"base": planner.resolve(base, "--base"), "train": train}
+    if settings.preflight and "ppo" in tables and not Path(settings.out, "ppo").exists():
+        # Memory and collectives depend only on shapes, so the base stands in for the models to come.
+        tables["preflight"] = {k: v for k, v in tables["ppo"].items() if k not in marked(ppo.Settings, INPUT)}
+        with_orm = "reward" in tables or tables["ppo"].get("orm")
+        add("preflight", model=base, data=train, orm=base if with_orm else "")
     measure("base", base if settings.evaluate_base else "")
 
     # Round 1
     generator = add("generator", model=base, data=train) or base
     demonstrations = add("synth", "demonstrations.jsonl", model=generator, data=train)
+    if demonstrations and "rae" in tables and planner.stages[-1].settings().continuation == "fresh":
+        # A model that learns from fresh retries reflects only after a whole attempt.
+        tables["rae"] = {"after_solution": True} | tables["rae"]
     tuned = add("sft", model=base, data=demonstrations or train)
     teacher = add("orm_habits", model=tuned or base)
     tuned = add("habits", model=tuned or base) or tuned

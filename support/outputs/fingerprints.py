@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from support.models import hub
 from support.training import checkpoint_files
 
 READ: dict[str, Any] = {}  # a hash of the rows read from each source that is no local file, such as a pipe
+_IMPORT = re.compile(r"^[ \t]*(?:from ([\w.]+) )?import (\([^)]*|.*)", re.MULTILINE)
 
 
 def noted(source: str, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -50,9 +52,35 @@ def content(source: str | Sequence[str]) -> Any:
         return "rows:" + READ[source].hexdigest()
     elif not (os.path.isdir(folder) and (files := model_files(Path(folder)))):
         return source
+    return whole_hash(files)
+
+
+def whole_hash(files: Iterable[Path]) -> str:
     stats = {file: file.stat() for file in files}
     hashes = [file_hash(file, (stat.st_ino, stat.st_size, stat.st_ctime_ns)) for file, stat in stats.items()]
-    return "sha256:" + (hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes[1:] else hashes[0])
+    digest = hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
+    return "sha256:" + digest
+
+
+@functools.cache
+def imported(module: str, *roots: Path) -> frozenset[Path]:
+    """The file of `module`, in the first of `roots` that has it, and all that it imports from there."""
+
+    def files(root: Path, name: str) -> list[Path]:
+        stem = os.path.join(root, *name.split("."))
+        return [Path(path) for path in (stem + ".py", stem + "/__init__.py") if os.path.isfile(path)]
+
+    root = next((root for root in roots if files(root, module)), roots[0])
+    found, waiting = set[Path](), files(root, module)
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found.add(file)
+            text = "" if root.name.endswith("-packages") else file.read_text("utf-8", "replace")
+            for source, names in _IMPORT.findall(text):
+                start = file.parents[len(source) - len(source.lstrip(".")) - 1] if source[:1] == "." else root
+                for name in ("", *re.findall(r"[\w.]+", names)):
+                    waiting += files(start, f"{source}.{name}".strip("."))
+    return frozenset(found)
 
 
 def sampled_hash(files: Iterable[Path]) -> str:
@@ -67,7 +95,7 @@ def sampled_hash(files: Iterable[Path]) -> str:
 
 
 def fingerprint(source: str | Sequence[str]) -> Any:
-    """The weaker identity that runs of version 0.1.0 stored: a sampled hash of a path, else the name."""
+    """The weaker identity in older records and folder names: a sampled hash of a path, else the name."""
     if not isinstance(source, str):
         return [fingerprint(item) for item in source]
     path = Path(source)

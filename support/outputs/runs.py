@@ -1,7 +1,6 @@
 """An output belongs to one set of settings and one process; the same command continues it."""
 
 import dataclasses
-import glob
 import hashlib
 import importlib.metadata
 import itertools
@@ -10,6 +9,7 @@ import operator
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -23,14 +23,15 @@ from support.errors import UserError
 from support.metrics import Progress, say
 from support.models import hub
 from support.outputs import atomic, fingerprints
-from support.settings import FREE, INPUT, Training, flag, marked
+from support.settings import DEFAULTS, FREE, INPUT, Training, flag, former_defaults, marked
 from support.training import checkpoint_files, ranks
 
 A = TypeVar("A")
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[2]
 ADVICE = "nothing was overwritten; choose another --out"
-_SOURCES = ("*.py", "support/**/*.py", "experiments/**/*.py", "examples/**/*.py", "recipes/synthesis/*")
+KEEP = "NANOSATORI_KEEP_RESULTS"  # set to 1, work is kept although the code that made it has been edited
+_LOGS = (".partial", ".partial.states", ".partial.hinted")  # of `in_chunks`, beside an output file
 OTHER_FORMATS = (".parquet", ".arrow", ".csv", ".tsv", ".xlsx", ".gz", ".zip")
 
 
@@ -54,37 +55,49 @@ def git_commit() -> str | None:
     return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
 
 
-def record_code(path: Path) -> dict[str, Any]:
-    """The commit, and a file beside `path` with any uncommitted edits and new source files."""
+def own_source(settings: Any) -> list[Path]:
+    """The files of ours that a script runs."""
+    script = Path(getattr(sys.modules[type(settings).__module__], "__file__", "notebook")).resolve()
+    module = os.path.relpath(script, ROOT).removesuffix(".py").replace(os.sep, ".")
+    return sorted([*fingerprints.imported(module, ROOT), *ROOT.glob("recipes/synthesis/*.toml")])
+
+
+def record_code(path: Path, source: list[Path]) -> dict[str, Any]:
+    """The commit, and a file beside `path` with any uncommitted edits. A new file counts only in `source`."""
     diff = ("diff", "--no-ext-diff", "--no-color", "--binary", "--src-prefix=a/", "--dst-prefix=b/")
-    new = git("ls-files", "-z", "--others", "--exclude-standard", *(f":(glob){each}" for each in _SOURCES))
-    added = (git(*diff, "--no-index", os.devnull, name) for name in os.fsdecode(new).split("\0")[:-1])
-    edits, name = git(*diff, "HEAD") + b"".join(added), None
+    committed = os.fsdecode(git("ls-tree", "-rz", "--name-only", "HEAD")).split("\0")[:-1]
+    new = sorted({os.path.relpath(file, ROOT) for file in source} - set(committed)) if committed else []
+    added = (git(*diff, "--no-index", os.devnull, name) for name in new)
+    changed = git(*diff, "--no-renames", "--diff-filter=a", "HEAD", "--", "*.py", "recipes/synthesis")
+    edits, name = changed + b"".join(added), None
     if edits:
         name = path.name.removesuffix("settings.json") + f"edits-{hashlib.sha256(edits).hexdigest()[:8]}.diff"
         path.with_name(name).write_bytes(edits)
     return {"git_commit": git_commit(), "git_dirty": bool(edits), "git_diff": name}
 
 
-def _code_hash(record: dict[str, Any]) -> str:
-    """Of our source, and of any module in the current folder that a setting names as module:name."""
-    named = (re.fullmatch(r"([\w.]+?)(\.py)?:\w+", str(value)) for value in record.values())
-    files = [file for pattern in _SOURCES for file in sorted(ROOT.glob(pattern))]
-    files += [Path(match[1].replace(".", "/") + ".py") for match in named if match]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()
+def code_hashes(settings: Any) -> dict[str, str]:
+    """Of our source that a script runs, and of the user's that a setting names as module:name."""
+    sources = {"nanosatori": own_source(settings)}
+    roots = [Path(at).absolute() for at in (ROOT, *sys.path, "")]
+    for name, value in vars(settings).items():
+        if match := re.fullmatch(r"([\w.]+?)(\.py)?:\w+", str(value)):
+            sources[flag(name)] = sorted(fingerprints.imported(match[1], *roots))
+    return {name: fingerprints.whole_hash(filter(Path.is_file, files)) for name, files in sources.items()}
 
 
-def warn_of_old_code(records: Iterable[dict[str, Any]]) -> None:
-    """Name the outputs, among those with these records, that were begun by other code than the present."""
-    if old := [each["out"] for each in records if each and each.get("code_hash") != _code_hash(each)]:
-        where = old[0] + (f" and {len(old) - 1} more stages" if old[1:] else "")
-        advice = "choose another --out to see what the present code does"
-        say(f"warning: the code has changed, and the results kept in {where} are the old code's; {advice}")
+def refuse_edited(stored: dict[str, Any], settings: Any, besides: Sequence[str] = ()) -> None:
+    """What one version of the code made must not pass for another's. An older record has no hashes."""
+    then = {} if os.getenv(KEEP) == "1" else stored.get("code_hashes", {})
+    for name, now in code_hashes(settings).items():
+        if name not in besides and then.get(name, now) != now:
+            advice = f"delete it or choose another --out, or set {KEEP}=1 if the edit cannot affect it"
+            raise UserError(f"the source of {name} has changed since {settings.out} was made; {advice}")
 
 
 def changes(stored: dict[str, Any], record: dict[str, Any], kind: type) -> list[str]:
-    """The settings that differ and matter. One that an older run lacks counts as its default."""
-    free, found = marked(kind, FREE), []
+    """The settings that differ and matter. One that an older run lacks counts as its default then."""
+    free, found, stored = marked(kind, FREE), [], former_defaults(kind) | stored
     for field in dataclasses.fields(kind):
         name = field.name
         before, now = stored.get(name, json.loads(json.dumps(field.default))), record[name]
@@ -94,7 +107,7 @@ def changes(stored: dict[str, Any], record: dict[str, Any], kind: type) -> list[
             if not fingerprints.same(stored["inputs"].get(name, before), record["inputs"][name], now):
                 what = "has other content" if before == now else f"was {before!r}, is {now!r}"
                 found.append(f"{flag(name)} {what}")
-        elif name not in free and before != now:
+        elif name not in free and before != now and (before, now) not in (("", "builtin"), ("builtin", "")):
             found.append(f"{flag(name)} was {before!r}, is {now!r}")
     return found
 
@@ -104,6 +117,13 @@ def refuse_foreign(record: Path, paths: Iterable[Path]) -> None:
     for path in paths:
         if not record.exists() and (path.is_dir() or (path.exists() and path.stat().st_size)):
             raise UserError(f"{path} exists, and has no {record.name} beside it; {ADVICE}")
+
+
+def side_files(settings: Any, *suffixes: str) -> list[Path]:
+    """Further files that go beside an output file. Call this before `make_file`, which writes the record."""
+    paths = [Path(settings.out + suffix) for suffix in suffixes]
+    refuse_foreign(Path(settings.out + ".settings.json"), paths + [atomic.beside(p, ".tmp") for p in paths])
+    return paths
 
 
 def refuse_reserved(out: Path) -> None:
@@ -124,7 +144,7 @@ def compare(
     record["inputs"] = {name: fingerprints.content(record[name]) for name in sorted(marked(kind, INPUT))}
     refuse_foreign(path, results)
     if not path.exists():
-        return {}, record
+        return {}, record | {"defaults_version": DEFAULTS}
     try:
         stored = json.loads(path.read_text())
         version, author = stored["format_version"], stored["script"]
@@ -134,26 +154,34 @@ def compare(
         raise UserError(f"{path} has format {version}, from a newer nanosatori; {ADVICE}")
     if author != script:
         raise UserError(f"{settings.out} was made by {author}, not {script}; {ADVICE}")
+    record |= {key: stored[key] for key in stored if key == "defaults_version"}
     if not any(result.is_dir() or result.stat().st_size for result in results):
         return {}, record  # settings that made nothing do not bind
     if found := changes(stored, record, kind):
         branch = f", and add --start-from {settings.out} to go on from there"
         way = branch if isinstance(settings, Training) else ""
         raise UserError(f"{settings.out} was made with other settings ({'; '.join(found)}); {ADVICE}{way}")
+    # Unfinished work may go on under our newer code, and under the user's if theirs had to be mended.
+    names = {result.name for result in results}
+    mended = ["--verifier", "--critic"] if stored.get("failed") else []
+    if "results.json" not in names:
+        finished = "model" in names or Path(settings.out) in results
+        refuse_edited(stored, settings, besides=[] if finished else ["nanosatori", *mended])
+    elif "responses.partial" in names:  # an evaluation keeps only what it sampled, and grades that again
+        refuse_edited(stored, settings, besides=["--verifier"])
     return stored, record
 
 
 def check_and_record(path: Path, script: str, settings: Any, results: list[Path]) -> None:
     """The record keeps the code that began the work, and lists any other that continued it."""
     stored, record = compare(path, script, settings, results)
-    code = record_code(path)
+    code, hashes = record_code(path, own_source(settings)), code_hashes(settings)
     first = {key: stored.get(key) for key in code} if stored else code
     later = stored.get("continued_with", [])
     if code not in (first, *later):
         later.append(code)
-    warn_of_old_code([stored])
-    begun_by = {"code_hash": stored.get("code_hash") if stored else _code_hash(record)}
-    atomic.write_json(path, record | first | begun_by | {"continued_with": later})
+    begun_by = first | {"code_hash": stored.get("code_hash", hashes["nanosatori"])}
+    atomic.write_json(path, record | begun_by | {"continued_with": later, "code_hashes": hashes})
 
 
 def starting_point(settings: Training, script: str) -> tuple[Path, dict[str, Any]]:
@@ -184,7 +212,7 @@ def lock(path: Path, out: Path) -> AbstractContextManager[object]:
 
 def files_of(out: Path) -> list[Path]:
     """An output file, and the logs of unfinished work on it."""
-    return [out, *out.parent.glob(glob.escape(out.name) + ".partial*")]
+    return [out, *(atomic.beside(out, log + end) for log in _LOGS for end in ("", ".asked"))]
 
 
 def inspect(settings: Any, script: str, results: Sequence[str] | None) -> tuple[Path, list[Path]]:
@@ -200,10 +228,9 @@ def inspect(settings: Any, script: str, results: Sequence[str] | None) -> tuple[
     if results is None and out.suffix.lower() in OTHER_FORMATS and not record.exists():
         raise UserError(f"--out {out}: the rows are written as JSONL, so end the name with .jsonl")
     refuse_foreign(record, (atomic.beside(path, ".tmp") for path in paths))
-    if isinstance(settings, Training):
-        refuse_foreign(record, [out / "trained_on.txt"])
-        if settings.start_from and not checkpoint_files.saved_steps(out):
-            starting_point(settings, script)
+    refuse_foreign(record, [out / overlap.FILE] if out / "model" in paths else [])
+    if isinstance(settings, Training) and settings.start_from and not checkpoint_files.saved_steps(out):
+        starting_point(settings, script)
     return record, [path for path in paths if path.exists()]
 
 
@@ -226,14 +253,20 @@ def claim(settings: Any, script: str, results: Sequence[str] | None = None) -> I
     """
     out = Path(settings.out)
 
-    def take() -> None:
+    def take() -> Path:
         record, made = inspect(settings, script, results)
         held.enter_context(lock(record.with_name(f".{record.stem}.lock"), out))
         check_and_record(record, script, settings, made)
+        return record
 
     with ExitStack() as held:
-        ranks.on_first(take)
-        yield out
+        record = ranks.on_first(take)
+        try:
+            yield out
+        except UserError:  # such as a verifier that raised
+            if ranks.rank() == 0:
+                atomic.write_json(record, hub.read_json(record) | {"failed": True})
+            raise
 
 
 def note_questions(log: Path, texts: Iterable[str], replace: bool = True) -> None:
@@ -250,7 +283,7 @@ def _drop_stale(log: Path, texts: Sequence[str]) -> None:
         same = map(operator.eq, atomic.read_log(asked), map(overlap.digest, texts))
         kept = sum(itertools.takewhile(bool, same))
     if kept < len(values):
-        say(f"warning: {log} may not match the data as it is now read; redoing it from problem {kept + 1}")
+        say(f"{log} may not match the data as it is now read; redoing it from problem {kept + 1}")
     atomic.write_jsonl(log, values[:kept])
 
 
@@ -281,7 +314,7 @@ def in_chunks(
 def make_file(settings: Any, script: str, make: Callable[[Path], Sequence[Any]]) -> None:
     """Write the rows that `make` returns to `settings.out`, unless an earlier run has.
 
-    `make` gets a path for `in_chunks`. It is removed once the file is whole, with any whose name extends it.
+    `make` gets a path for `in_chunks`. It is removed once the file is whole, with the others of _LOGS.
     """
     with claim(settings, script) as out:
         log = atomic.beside(out, ".partial")
@@ -292,4 +325,4 @@ def make_file(settings: Any, script: str, make: Callable[[Path], Sequence[Any]])
             ranks.on_first(lambda: atomic.write_jsonl(out, rows))
             say(f"wrote {len(rows)} rows to {out}")
         for path in files_of(out)[1:] if ranks.rank() == 0 else ():
-            path.unlink()
+            path.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import random
 import re
 import shlex
@@ -13,10 +14,10 @@ import subprocess
 import pytest
 
 from experiments import ablations, compare
-from experiments.workflow import stages
+from experiments.workflow import arms, stages
 from support import settings
 from support.errors import UserError
-from support.outputs import runs
+from support.outputs import fingerprints, runs
 from tests.fixtures.arms import ARMS, plan
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.recipes import letters_task
@@ -120,6 +121,19 @@ def test_arms_share_a_stage_only_if_all_that_leads_to_it_is_the_same():
     assert changed("full", "--seed", "1") == list(plan("hard", "full"))
 
 
+def test_a_stored_folder_is_found_but_only_for_the_very_model_that_made_it(tmp_path):
+    def folder(model):
+        return arms.stage_folder(tmp_path / "stages", "", "sft", {"model": model, "lora_rank": 4, "seed": 1})
+
+    first, second = (str(write_jsonl(tmp_path / name / "model.safetensors", []).parent) for name in "ab")
+    for model, size in ((first, 2 << 20), (second, 3 << 20)):  # the same first megabyte
+        os.truncate(f"{model}/model.safetensors", size)
+    assert folder(first) != folder(second)
+    stored = tmp_path / "stages" / "sft-80e2e046e4"  # as version 0.3.0 named the folder of both
+    write_jsonl(stored / "settings.json", [{"inputs": {"model": fingerprints.content(first)}}])
+    assert folder(first) == stored != folder(second)
+
+
 @pytest.fixture
 def given(base, tmp_path):
     rows = [{"problem": f"{n}+1?", "answer": str(n + 1), "solution": f"It is {n + 1}."} for n in range(4)]
@@ -177,6 +191,7 @@ def test_figures_hold_each_arms_curve_and_belong_to_its_present_models(
     tmp_path, monkeypatch, in_process, capsys
 ):
     monkeypatch.setattr(runs, "ROOT", tmp_path)
+    monkeypatch.setattr(stages.ppo, "__file__", str(write_jsonl(tmp_path / "ppo.py", [])))
     rl = kills.write_inputs(tmp_path)["ppo"]
     (tmp_path / "recipe.toml").write_text(
         "ppo = {steps = 2, rollout_size = 7, max_new_tokens = 8, lr = 1e-3}\nevaluate = {max_new_tokens = 2}"
@@ -188,11 +203,9 @@ def test_figures_hold_each_arms_curve_and_belong_to_its_present_models(
     (row,), run = read_jsonl(given["out"] / "figures.jsonl"), given["out"] / "arms/full/seed-0/ppo"
     logged = [[r["step"], round(r["accuracy_plain"], 4)] for r in read_jsonl(run / "metrics.jsonl")]
     assert row["curves"]["accuracy_plain"] == logged and (given["out"] / "curves.svg").exists()
-    assert "old code" not in capsys.readouterr().err
 
     (tmp_path / "ppo.py").write_text("# an edit")
-    ablations.main(flags(**given, seeds=0))
-    assert "are the old code's" in capsys.readouterr().err
+    assert re.search("has changed since .*stages/ppo-", refusal(ablations, capsys, **given, seeds=0))
     monkeypatch.setattr(stages.ppo, "policy_loss", lambda logprobs, *_: logprobs)
     shutil.rmtree(run.resolve())
     for _ in range(2):

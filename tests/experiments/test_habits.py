@@ -10,6 +10,7 @@ import coat
 import model
 from experiments import compare, habits, toy
 from experiments.tasks import puzzles
+from support.data import overlap
 from support.training import batches
 from tests.fixtures.arms import plan
 from tests.fixtures.helpers import flags, refusal
@@ -37,6 +38,7 @@ def test_judgement_runs_from_coins_to_following_the_check():
 def test_the_model_reflects_at_the_rate_that_was_set(tmp_path, rate):
     tokenizer = toy.make_tokenizer()
     model.save(toy.make_model(tokenizer.size, toy.Settings(width=32, layers=1)), tokenizer, tmp_path / "base")
+    (tmp_path / "base" / overlap.FILE).write_text("inherited\n")
     habits.main(
         flags(model=tmp_path / "base", out=tmp_path / "o", rate=rate, steps=150, batch_size=4, lr=0.01)
     )
@@ -46,6 +48,8 @@ def test_the_model_reflects_at_the_rate_that_was_set(tmp_path, rate):
         ids = batches.pad([tokenizer.markup(f"{row['problem']}It is \\boxed{{{row['answer']}}}.")], model.CPU)
         chances.append(policy.logits(ids)[0, -1].softmax(0)[tokenizer.actions[coat.REFLECT]].item())
     assert sum(chances) / 20 == pytest.approx(rate, rel=0.25)
+    first = habits.lessons(random.Random("0 habits 1"), habits.Settings())[0][0][0]
+    assert {"inherited", overlap.digest(first)} <= overlap.trained_on(str(tmp_path / "o"))
 
 
 def test_a_model_of_another_task_is_refused(base, tmp_path, capsys):

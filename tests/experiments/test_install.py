@@ -38,6 +38,7 @@ def test_the_wheel_holds_every_file_that_a_script_needs_under_one_name(site):
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["nanosatori"]
     needed = [
         *ROOT.glob("*.py"),
+        *ROOT.glob("examples/*.py"),  # which recipes name
         *(p for name in ("support", "experiments", "recipes") for p in (ROOT / name).rglob("*.*")),
     ]
     for path in needed:

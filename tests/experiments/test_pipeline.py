@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from experiments import pipeline
-from experiments.workflow import stages
+from experiments.workflow import folders, stages
 from support import settings
 from support.errors import UserError
 from support.outputs import runs
@@ -105,6 +105,9 @@ def test_several_ranks_launch_through_torchrun():
         ("[toy]\n[ppo]\nbonsu = 0", "unknown key bonsu; did you mean bonus?"),
         ("[toy]\n[ppo]\nadvantage = 'group'", "set --samples to 2 or more"),
         ("[toy]\n[ppo]\nverifier = 'absent:check'", "cannot import absent"),
+        ("[toy]\n[evaluate]\nmodel = 'other'", "model does not apply"),
+        ("[toy]\n[synth]\ncritic = 'absent:review'", "cannot import absent"),
+        ("[toy]\n[synth]\ncritic = '/absent'", "/absent: no such model folder"),
         ("[toy]\n[distill]", "[distill] has no model"),
         ("[toy]\n[sft]\ndata = 'absent.jsonl'", "absent.jsonl"),
         ("[toy]\n[ppo]\norm = '/absent'", "/absent: no such model folder"),
@@ -176,23 +179,71 @@ def test_the_figures_of_a_replaced_model_are_never_reported(tuning, capsys):
     assert reported() == ["base", "sft", "ppo"]
 
 
-def test_results_from_before_an_edit_are_called_the_old_codes(tmp_path, monkeypatch, request, capsys):
-    def warnings(script, words):
-        capsys.readouterr()
-        script.main(words)
-        return capsys.readouterr().err.count("are the old code's")
-
+def test_results_from_before_an_edit_are_kept_only_on_request(tmp_path, monkeypatch, request, capsys):
     monkeypatch.setattr(runs, "ROOT", checkout := tmp_path / "checkout")
+    for script in (stages.sft, stages.ppo):
+        monkeypatch.setattr(script, "__file__", str(write_jsonl(checkout / f"{script.__name__}.py", [])))
     given = request.getfixturevalue("tuning")
-    alone = shlex.split(json.loads((given["out"] / "stages.json").read_text())["sft"]["command"])[2:]
-    write_jsonl(checkout / "recipes" / "mine.toml", [])
-    assert warnings(pipeline, flags(**given)) == warnings(stages.sft, alone) == 0
-    for edited in ("sft.py", "support/deep/new.py", "examples/task.py", "recipes/synthesis/texts.toml"):
-        write_jsonl(checkout / edited, [1])
-        for _ in range(2):
-            assert warnings(pipeline, flags(**given)) == warnings(stages.sft, alone) == 1
-        (checkout / edited).unlink()
-    assert warnings(pipeline, flags(**given)) == 0
+    alone = shlex.split(json.loads((given["out"] / "stages.json").read_text())["ppo"]["command"])[2:]
+    write_jsonl(checkout / "ppo.py", [1])
+    assert f"has changed since {given['out'] / 'ppo'} was made" in refusal(pipeline, capsys, **given)
+    with pytest.raises(SystemExit, match="2"):
+        stages.ppo.main(alone)
+    monkeypatch.setenv(runs.KEEP, "1")
+    pipeline.main(flags(**given))
+    assert capsys.readouterr().out.count("skipped") == 5
+
+
+def test_only_what_is_planned_now_is_reported(tuning):
+    tuning["config"].write_text("sft = {steps = 1}\nevaluate = {max_new_tokens = 1}")
+    pipeline.main(flags(**tuning, evaluate_base=False))
+    assert list(json.loads((tuning["out"] / "results.json").read_text())) == ["sft"]
+    run = folders.read_run(tuning["out"])
+    assert list(run.results["sums"]) == ["sft"] and [path.name for path in run.logs] == ["sft"]
+
+
+def test_the_pipeline_checks_first_and_stops_where_it_is_told(
+    tmp_path, base, in_process, monkeypatch, capsys
+):
+    (tmp_path / "recipe.toml").write_text("sft = {steps = 1}\nppo = {slots = 3}\nreward = {}")
+    rows = [{"problem": "1+1?", "answer": "2", "response": "Add."}] * 2
+    train, out, tried = write_jsonl(tmp_path / "train.jsonl", rows), tmp_path / "out", []
+    given = {"config": tmp_path / "recipe.toml", "base": base, "train": train, "test": train, "out": out}
+    given |= {"evaluate_base": False, "preflight": True}
+    monkeypatch.setattr(stages.preflight, "main", tried.append)
+    pipeline.main(flags(**given, check=True))
+    assert not out.exists() and "the stages are preflight, sft" in refusal(
+        pipeline, capsys, **given, stop_after="x"
+    )
+    for _ in range(2):
+        pipeline.main(flags(**given, stop_after="sft"))
+    assert [path.name for path in out.iterdir() if path.is_dir()] == ["sft"]
+    (chosen,) = (settings.parse(stages.ppo.Settings, "ppo", words) for words in tried)
+    assert (chosen.model, chosen.orm, chosen.data, chosen.slots) == (base, base, (str(train),), 3)
+    train.write_text(train.read_text() * 500 + "{broken\n")
+    assert "line 1001" in refusal(pipeline, capsys, **given, check=True)
+
+
+def test_each_value_of_a_recipe_or_of_set_applies():
+    changes = [
+        "toy.levels=[2,3]",
+        "sft.template=[INST]{problem}",
+        "evaluate.verifier=",
+        "ppo.data=['a,b', 'c']",
+    ]
+    values = {name: s.values for name, s in plan(TOY, "--verifier", "a:b", "--set", *changes).items()}
+    assert (values["toy"]["levels"], values["ppo"]["data"]) == ((2, 3), ("a,b", "c"))
+    assert values["sft"]["template"] == "[INST]{problem}" and values["evaluate/ppo"]["verifier"] == "builtin"
+
+
+def test_a_lone_script_takes_a_recipe_that_has_every_table_and_pipeline_key(tmp_path):
+    keys = "\n".join(f"{key} = 0" for key in vars(stages.Settings()) if key not in settings.SHARED)
+    assert set(settings.TABLES) - {"pipeline"} == set(stages.SCRIPTS) - {"preflight"}
+    (tmp_path / "all.toml").write_text("\n".join(f"[{name}]" for name in settings.TABLES[::-1]) + "\n" + keys)
+    assert (
+        settings.parse(stages.ppo.Settings, "ppo", flags(config=tmp_path / "all.toml"))
+        == stages.ppo.Settings()
+    )
 
 
 def test_a_task_with_no_box_runs_from_a_recipe_that_names_its_verifier_once(
@@ -210,8 +261,9 @@ def test_a_task_with_no_box_runs_from_a_recipe_that_names_its_verifier_once(
 
     capsys.readouterr()
     (tmp_path / "letters.py").write_text(LETTERS.replace("endswith", "startswith"))
-    pipeline.main(own_task)
-    assert "are the old code's" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        pipeline.main(own_task)
+    assert "the source of --verifier has changed" in capsys.readouterr().err
 
 
 def test_a_stage_finds_a_verifier_in_the_users_folder(tmp_path, monkeypatch):

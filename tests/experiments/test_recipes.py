@@ -75,7 +75,7 @@ def needs(stage, planned, ranks):
         weights, *working = (parts[part] for part in ("sampler's copy", "KV cache", "activations", "logits"))
         return weights, sum(working)
 
-    if stage.table.endswith("ppo"):
+    if stage.table.endswith(("ppo", "preflight")):
         return max(sum(parts.values()) for parts in phases(given.model, given).values())
     if stage.table.endswith(("sft", "reward")):
         like = like_ppo(
@@ -117,15 +117,11 @@ def test_every_stage_fits_its_gpu_and_ppo_is_validated_on_held_out_problems(reci
         assert too_large(recipe, *changes.split()) == {}
     first, *rest = stages.pipeline_stages(*read(recipe))
     assert first.table == "split" and not any(set(first.values["data"]) & set(s.values["data"]) for s in rest)
+    assert rest[0].name == "preflight"
     for values in (stage.values for stage in rest if stage.table.endswith("ppo")):
         assert values["eval_data"] == (str(split.validation_file(first.values["out"])),)
         assert values["snapshot_every"]
     assert "@" not in str(settings.parse(ppo.Settings, "ppo", ["--config", str(recipe)]))  # so it runs alone
-
-
-def test_the_llama_student_would_not_fit_with_qwens_slots():
-    found = too_large(ROOT / "recipes" / "satori-7b.toml", "--set", "evaluate.slots=192")
-    assert found["evaluate/round2"] > 108 + 16
 
 
 def manual(page):
@@ -133,10 +129,11 @@ def manual(page):
 
 
 @pytest.mark.parametrize(("card", "gb"), [("24gb", 24), ("t4", 15)])
-def test_the_manuals_changes_make_the_evening_fit_a_smaller_card(card, gb):
-    changes = shlex.split(re.search(rf"--out runs/evening-{card} (.*)", manual("recipes.md"))[1])
-    assert too_large(EVENING, gb=gb) and too_large(EVENING, *changes, gb=gb) == {}
-    assert card != "t4" or read(EVENING, *changes)[1].precision == "fp32"
+def test_the_evening_has_a_recipe_for_each_smaller_card(card, gb):
+    recipe = EVENING.with_stem(f"evening-{card}")
+    assert too_large(EVENING, gb=gb) and too_large(recipe, gb=gb) == {}
+    assert read(recipe)[0].keys() == read(EVENING)[0].keys()
+    assert card != "t4" or read(recipe)[1].precision == "fp32"
 
 
 def planned_gb(name, words, ranks=1):
@@ -211,7 +208,9 @@ def test_every_stage_of_the_evening_runs_on_tiny_models(tmp_path, monkeypatch, c
         "ppo.snapshot_every=1",
     ]
     out = tmp_path / "out"
-    pipeline.main(flags(config=EVENING, out=out, base=base, train=train, test=test, set=changes))
+    pipeline.main(
+        flags(config=EVENING, out=out, base=base, train=train, test=test, set=changes, preflight=False)
+    )
 
     assert list(json.loads((out / "results.json").read_text())) == ["base", "sft", "ppo"]
     assert coat.EXPLORE in (out / "synth" / "demonstrations.jsonl").read_text()

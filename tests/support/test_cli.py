@@ -124,3 +124,20 @@ def test_apples_gpu_is_said_to_be_unused(monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     ranks.warn_of_unused_gpu.__wrapped__()
     assert "does not use Apple's GPU. Running on the CPU" in capsys.readouterr().err
+
+
+def test_a_python_like_that_of_windows_gets_one_line():
+    lack = "import signal, sys; sys.modules['fcntl'] = sys.modules['resource'] = None; del signal.SIGALRM"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{lack}; import support.cli"], cwd=ROOT, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (2, b"nanosatori: error: this needs Linux, macOS or WSL\n")
+
+
+def test_a_failure_to_compile_is_one_line(capsys):
+    from torch._inductor.exc import InductorError
+
+    with pytest.raises(SystemExit, match="1"), cli.one_line_failures("script"):
+        raise InductorError(RuntimeError("No working C++ compiler"), None)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--compile failed" in line and "No working C++ compiler" in line

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
 
@@ -52,7 +53,7 @@ def test_a_flag_beats_the_recipe_which_beats_the_default(tmp_path):
 
 def test_settings_survive_being_written_as_flags():
     chosen = ppo.Settings(
-        lr=3e-9, restarts=False, recompute=True, data=("a b", "c"), advantage="group", samples=2
+        lr=3e-9, restarts=False, recompute=True, data=("a b", "-c"), template="---{problem}"
     )
     assert settings.parse(ppo.Settings, "ppo", settings.to_flags(dataclasses.asdict(chosen))) == chosen
 
@@ -95,25 +96,25 @@ def test_help_explains_every_setting(script, capsys):
         ("[ppo", "not valid TOML"),
         ("[sft]", "no [ppo] table"),
         ("ppo = 3", "must be a table"),
+        ("seed = 3\n[ppo]", "seed must be a table, or stand in one"),
+        ('[pipeline]\nverifier = "a:b"\n[pop]', "unknown table [pop]; did you mean ppo?"),
+        ('[pipline]\nverifier = "a:b"\n[ppo]', "did you mean pipeline?"),
+        ('[pipeline]\nverifer = "a:b"\n[ppo]', "unknown key verifer; did you mean verifier?"),
+        ('[ppo]\ntemplate = "{problem} Use \\boxed{}."', "template holds a control character"),
+        ('[ppo]\ntemplate = "{problem}\\u0000"', "template holds a control character"),
+        pytest.param("[ppo]\nlr" + ".a" * 3000 + " = 1", "50 dotted parts", id="long key"),
+        pytest.param("[ppo" + ' . "a.b"' * 100_000 + "]", "50 dotted parts", id="long name"),
+        pytest.param(
+            "[ppo]\nlr = " + ("{a" + ".a" * 40 + " = ") * 99 + "1" + "}" * 99, "a number", id="deep"
+        ),
+        pytest.param("[ppo]\nlr = " + "[" * 5000, "not valid TOML", id="deep list"),
+        pytest.param("#" * 2_000_000, "a million characters", id="large"),
     ],
 )
 def test_a_mistake_in_a_recipe_is_named(tmp_path, capsys, text, words):
     (tmp_path / "recipe.toml").write_text(text)
     line = refusal(ppo, capsys, config=tmp_path / "recipe.toml")
     assert words in line and "recipe.toml" in line
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ('[ppo]\ntemplate = "{problem} Use \\boxed{}."', "template holds a control character"),
-        ("seed = 3\n[ppo]", "seed above the first table is ignored"),
-    ],
-)
-def test_a_doubtful_recipe_still_opens_with_a_warning(tmp_path, capsys, text, words):
-    (tmp_path / "recipe.toml").write_text(text)
-    assert settings.parse(ppo.Settings, "ppo", ["--config", str(tmp_path / "recipe.toml")]).seed == 0
-    assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -298,16 +299,23 @@ def test_a_run_keeps_the_edits_that_were_not_committed(tmp_path, monkeypatch):
 
     (checkout := tmp_path / "checkout").mkdir()
     monkeypatch.setattr(runs, "ROOT", checkout)
-    (checkout / "ppo.py").write_text("clip = 0.2\n")
+    monkeypatch.setattr(sft, "__file__", str(checkout / "sft.py"))
+    (checkout / "sft.py").write_text("clip = 0.2\n")
     git("init")
     git("add", ".")
     git("commit", "-m", "first")
     assert record("clean")["git_dirty"] is False
 
-    edits = {"ppo.py": "clip = 0.28\n", "mine.py": "new = True\n"}
+    edits = {"sft.py": "import mine\n", "mine.py": "new = True\n"}
+    for name in ("my_keys.py", "staged.py"):  # which the script does not import
+        (checkout / name).write_text("KEY = 'secret'")
+    git("add", "staged.py")
     for name, text in edits.items():
         (checkout / name).write_text(text)
+    fingerprints.imported.cache_clear()
     first = record("edited")
+    assert "secret" not in (tmp_path / "edited" / first["git_diff"]).read_text()
+    fingerprints.imported.cache_clear()
     git("stash", "--include-untracked")
     later = record("edited")
     assert first["git_dirty"] and later["git_diff"] == first["git_diff"]
@@ -358,3 +366,86 @@ def test_a_lone_script_reads_the_task_from_a_recipes_pipeline_table(tmp_path):
     )
     sampling = settings.parse(sample.Settings, "sample", ["--config", str(recipe)])
     assert (sampling.verifier, sampling.template, sampling.system) == ("a:b", "chat", "Be brief.")
+
+
+def test_a_run_continues_under_the_defaults_that_it_began_with(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Now:
+        out: Annotated[str, settings.FREE] = ""
+        rate: Annotated[float, settings.Was(1.0)] = 10.0
+        added: Annotated[str, settings.Was("off")] = "on"
+
+    def run(name, *words):
+        chosen = settings.parse(Now, "now", ["--out", str(tmp_path / name), *words])
+        runs.make_file(chosen, "now", lambda _: [{}])
+        return chosen.rate, chosen.added
+
+    for name, rate in (("default", 1.0), ("given", 2.0)):  # as the last release left them
+        record = {"format_version": 1, "script": "now", "rate": rate, "inputs": {}}
+        atomic.write_json(tmp_path / f"{name}.settings.json", record)
+        write_jsonl(tmp_path / f"{name}.partial", [1])
+    assert run("default") == run("default") == (1, "off")
+    assert run("given", "--rate", "2") == (2, "off") and run("new") == (10, "on")
+    run("chosen", "--rate", "1")
+    for words in (["given"], ["chosen"], ["default", "--rate", "10"]):
+        with pytest.raises(UserError, match="--rate was"):
+            run(*words)
+    (tmp_path / "default").unlink()
+    assert run("default") == (10, "on")  # nothing is left to continue
+
+
+def test_only_our_own_files_beside_an_output_are_replaced_or_removed(tmp_path):
+    chosen = sample.Settings(out=str(tmp_path / "out"))
+    for name in ("out.partial-notes.txt", "out.partial.bak", "out.partial.d/file", "out.side"):
+        write_jsonl(tmp_path / name, ["mine"])
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="out.side exists"):
+        runs.side_files(chosen, ".other", ".side")
+    for _ in range(2):
+        runs.make_file(chosen, "sample", lambda log: runs.in_chunks(list, [1, 2], 1, log, "rows"))
+    assert before.items() <= contents(tmp_path).items() and not (tmp_path / "out.partial").exists()
+
+
+def test_a_modules_source_is_all_that_it_imports_from_its_own_folder(tmp_path):
+    files = {
+        "task/check.py": "import os, first as f\nfrom . import near\ndef f():\n    from .sub.deep import X\n",
+        "task/near.py": "from second import (\n    a,\n    b,\n)\nimport task.check",
+        "task/sub/deep.py": "from .. import far",
+        **dict.fromkeys(["task/__init__.py", "task/far.py", "first.py", "second/b.py", "unused.py"], ""),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = fingerprints.imported("task.check", ROOT, tmp_path)
+    assert found == {tmp_path / name for name in files if name != "unused.py"}
+    ours = {path.name for path in runs.own_source(sft.Settings())}
+    assert {"sft.py", "model.py", "optimize.py"} <= ours and not {"ppo.py", "report.py"} & ours
+
+
+def test_work_goes_on_under_an_edited_verifier_only_if_that_had_failed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def step(source, error=None):
+        (tmp_path / "grades.py").write_text(source)
+        with runs.claim(ppo.Settings(out="run", verifier="grades:check"), "ppo", ["metrics.jsonl"]) as out:
+            write_jsonl(out / "metrics.jsonl", [1])
+            if error:
+                raise error
+
+    with pytest.raises(UserError, match="it raised"):
+        step("broken", UserError("it raised"))
+    step("mended, and longer")
+    with pytest.raises(UserError, match="source of --verifier has changed"):
+        step("another rule")
+
+
+def test_an_evaluation_is_graded_again_by_an_edited_verifier(tuned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    data = write_jsonl(tmp_path / "sums.jsonl", [{"problem": "1+1?", "answer": "2"}])
+    hashes = set()
+    for verdict in (True, False):
+        (tmp_path / "moody.py").write_text(f"def check(response, answer): return {verdict}")
+        evaluate.main(flags(model=tuned, data=data, out="out", verifier="moody:check", max_new_tokens=1))
+        hashes.add(json.loads((tmp_path / "out/settings.json").read_text())["code_hashes"]["--verifier"])
+    assert len(hashes) == 2
