@@ -75,7 +75,9 @@ def prepare(plan: Sequence[Stage], settings: Settings) -> bool:
 def refuse_edited(plan: Sequence[Stage]) -> None:
     """A finished stage is skipped, so its script has no chance to notice that its code has changed."""
     for stage in (stage for stage in plan if stage.result().exists()):
-        runs.refuse_edited(folders.settings_in(stage.folder()), stage.settings())
+        runs.refuse_edited(stored := folders.settings_in(stage.folder()), stage.settings())
+        if "code_hashes" not in stored:
+            print(f"{stage.folder()} holds an earlier version's result, which is kept")
 
 
 def environment() -> dict[str, str]:
@@ -139,6 +141,8 @@ def run(settings: Settings) -> None:
     require(settings, "config", "out")
     out = Path(settings.out)
     tables = stages.read_tables(read_recipe(settings.config), settings.set, settings.config)
+    if settings.test and "data" in tables.get("evaluate", {}):
+        raise UserError(f"{settings.config}: give either --test or data in [evaluate], not both")
     planned = stages.pipeline_stages(tables, settings)
     if not planned:
         raise UserError(f"{settings.config} has no stage to run: add a table such as [sft], or give --base")

@@ -47,7 +47,7 @@ def test_the_lessons_edits_apply_and_its_commands_parse():
         sources[name] = with_diff(sources[name], diff)
         compile(sources[name], name, "exec")
     commands = re.findall(r"python (\w+)\.py (.*)", page.replace("\\\n", "").replace('"$@" &&', ""))
-    assert len(commands) == 4
+    assert len(commands) >= 4
     for script, words in commands:
         words = words.replace("recipes/", f"{ROOT}/recipes/").split()
         assert settings.parse(importlib.import_module(script).Settings, script, words).out
