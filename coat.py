@@ -126,21 +126,6 @@ class Tokenizer(BaseTokenizer):
         self.prompt = config.get(MARKER) or self.with_start(PAPER_PROMPT)
         self.wants_box = True  # false for a task with a verifier whose prompt asks for no box
 
-    def encode_response(self, text: str, sampled: Any = None) -> list[int]:
-        """Encode a response or a prefix. Only action tokens are special in it, and no end token is added.
-
-        `sampled` holds the ids that a file stored beside the text. They are used if they decode to it.
-        """
-        known = isinstance(sampled, list) and all(type(i) is int and 0 <= i < self.size for i in sampled)
-        if known and self.decode(sampled) == text:
-            return list(sampled)
-        if all(control in self.actions for control in self.control_pattern.findall(text)):
-            return self.markup(text)  # in one piece: SentencePiece would put a space before each part
-        parts = ACTION_PATTERN.split(text)
-        return [
-            i for part in parts for i in ([self.actions[part]] if part in self.actions else self.plain(part))
-        ]
-
     def encode_whole(self, response: Response) -> list[int]:
         """A response from its first step on, with the prefix of its restart state if it has one."""
         row = response.problem
@@ -167,7 +152,7 @@ def stage_tokenizer(settings: Common, show: Sequence[Problem] = (), add_actions:
     runs = [settings.out, getattr(settings, "start_from", "")]  # a checkpoint there fixes the token ids
     tokenizer = Tokenizer(*read_files(settings.model, (CONTINUE, REFLECT, EXPLORE), runs), add_actions)
     prompts.choose(tokenizer, settings, named={"paper": PAPER_PROMPT})
-    tokenizer.wants_box = not settings.verifier or BOX in tokenizer.prompt
+    tokenizer.wants_box = not tokenizer.verifier or BOX in tokenizer.prompt
     if show:
         prompts.show(tokenizer, problem_text(show[0]), show[0].answer, settings)
     return tokenizer

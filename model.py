@@ -24,7 +24,7 @@ from support.fast.layers import Linear, RMSNorm, causal_attention, linear
 from support.fast.packing import Packing, pack_rows
 from support.models import hub, lora
 from support.models.architecture import Architecture, config_of, read_architecture, stretch
-from support.models.weights import as_stored, open_weights, standardisation, whole_weights
+from support.models.weights import as_stored, open_weights, rows_to_learn, standardisation, whole_weights
 from support.outputs import atomic
 from support.training import ranks
 
@@ -279,10 +279,10 @@ def load(
         model.arch = replace(arch, skipped_pad=-1) if new_head else arch
     if frozen or lora_rank:
         model.to(dtype).requires_grad_(False)
-    if lora_rank and not frozen:  # the action tokens' rows and the scalar head learn in full
-        actions = list(tokenizer.actions.values()) if tokenizer else []
-        rows = [0] if head == "scalar" else actions
-        lora.attach(body.layers, lora_rank, {body.embed_tokens: actions, model.output_layer(): rows})
+    if lora_rank and not frozen:  # the rows of untrained tokens and the scalar head learn in full
+        tokens = rows_to_learn(model, tokenizer, read)
+        rows = [0] if head == "scalar" else tokens
+        lora.attach(body.layers, lora_rank, {body.embed_tokens: tokens, model.output_layer(): rows})
     if compile:
         for block in body.layers:
             block.compile(dynamic=True)

@@ -110,7 +110,7 @@ def run(settings: Settings) -> None:
     rounds: dict[str, list[Figures]] = {name: [] for name in settings.only or present}
     if "trl" in rounds and settings.step_prompts * settings.step_samples % settings.trl_micro_batch:
         raise UserError("--trl-micro-batch must divide the step's responses")
-    settings = replace(settings, model=str(hub.model_folder(settings.model)))
+    settings = replace(settings, model=str(hub.model_folder(settings.model)), verifier="builtin")
     workload.prompt_ids(settings)  # a mistake in --data is no contender's failure
     threads = str(settings.threads or torch.get_num_threads())
     os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)

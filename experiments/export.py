@@ -5,6 +5,7 @@
 It runs on a CPU, whatever wrote the checkpoint, and holds the model in memory once.
 """
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +41,13 @@ def export(settings: Settings) -> None:
             raise UserError(f"{path} exists; nothing was overwritten; choose another --out")
     folder = hub.model_folder(settings.model)
     head: model.Head = "scalar" if "score.weight" in hub.tensor_files(folder) else "language"
+    if head == "scalar" and hub.checkpoint_of(str(folder)):
+        raise UserError(f"{settings.model} has scores that are not yet standardised; use its run's best/")
     model.save(
         model.load(folder, head=head, dtype=dtype, frozen=True), coat.load_tokenizer(folder), out, dtype
     )
+    for record in folder.glob("ranking.json"):  # how well a reward model ranks
+        shutil.copy(record, out)
     if seen := overlap.trained_on(settings.model):
         atomic.write_text(out / overlap.FILE, (f"{entry}\n" for entry in sorted(seen)))
     say(f"wrote {settings.out}")

@@ -13,11 +13,13 @@ import jinja2.sandbox
 
 from support.errors import UserError
 
+GAP = "\ue000"  # stands for a message, so that a template never sees one and cannot take it for markup
+_THOUGHT = re.compile(r"<think>\n(.+?)\n</think>\n\n(.*)", re.DOTALL)  # as we read a chat's separate thought
 # Opens every template that we save. A client may send a message's content as a list of text parts.
 _JOIN_PARTS = (
     "{% set chat = namespace(turns=[]) %}{% for m in messages %}"
     "{% set text = m.content if m.content is string else m.content | map(attribute='text') | join %}"
-    "{% set chat.turns = chat.turns + [{'role': m.role, 'content': text}] %}"
+    "{% set chat.turns = chat.turns + [dict(m, content=text)] %}"
     "{% endfor %}{% set messages = chat.turns %}"
 )
 
@@ -35,15 +37,28 @@ _JINJA.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datet
 _compiled = functools.cache(_JINJA.from_string)
 
 
-def render(template: str, turns: Mapping[str, str], name: str = "the model") -> str:
+def render(template: str, turns: Mapping[str, str], name: str = "the model", thought: str = "") -> str:
     """The turns, by role. Unless they end in a reply, the text ends where the reply would begin."""
     messages = [{"role": role, "content": content} for role, content in turns.items()]
+    if thought:  # of the reply, under each name that templates have for it
+        messages[-1] |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), thought)
     try:
         return _compiled(template).render(
             messages=messages, add_generation_prompt="assistant" not in turns, tools=None, documents=None
         )
     except Exception as error:  # a template is a program, and may raise anything
         raise UserError(f"{name}: cannot use its chat template: {error}") from None
+
+
+def reply(template: str, header: str, text: str) -> str:
+    """A reply as a thinking model's template shows it after `header`, unless that drops some of its words."""
+    parts = _THOUGHT.fullmatch(text)
+    thought, answer = parts.groups() if parts else ("", text)
+    shown = render(template, {"user": GAP, "assistant": answer + GAP}, thought=thought).split(GAP)
+    if len(shown) != 3 or not shown[1].startswith(header):
+        return text
+    body, words = shown[1].removeprefix(header), [part.strip() for part in re.split("</?think>", text)]
+    return body if all(part in body for part in words) and len(body) >= len("".join(words)) else text
 
 
 def self_contained(template: str, tokens: Mapping[str, str], system: str) -> str:

@@ -22,7 +22,9 @@ from support.outputs import atomic
 from support.training import checkpoint_files, ranks
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
 SHARD_BYTES = 5 * 10**9
+DEEPEST = 100  # levels of nesting in a JSON file
 DESCRIPTION = (  # what we read of a model, besides its weights
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -35,9 +37,15 @@ def checkpoint_of(run: str) -> Path | None:
 
 def model_folder(name: str, weights: bool = True) -> Path:
     """The folder of a model, a run, a checkpoint or a hub name. Without `weights`, none are fetched."""
+    folder = _found(name, weights)
+    is_adapter_alone = (folder / ADAPTER).is_file() and not (folder / "config.json").is_file()
+    return with_base(folder.resolve(), weights) if is_adapter_alone else folder
+
+
+def _found(name: str, weights: bool) -> Path:
     path = Path(os.path.expanduser(name))
     for folder in (path, path / "model"):
-        if (folder / "config.json").is_file():
+        if (folder / "config.json").is_file() or (folder / ADAPTER).is_file():
             return folder
     if checkpoint := checkpoint_of(name):
         return checkpoint if (checkpoint / "config.json").is_file() else described(checkpoint)
@@ -48,6 +56,31 @@ def model_folder(name: str, weights: bool = True) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise UserError(f"{name}: no such model folder")
     return download(name, weights)
+
+
+def linked(files: dict[str, Path]) -> Path:
+    """A folder of links to these files, which lasts as long as the process."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, file in files.items():
+        if file.exists():
+            (folder / name).symlink_to(file.resolve())
+    return folder
+
+
+@cache
+def with_base(adapter: Path, weights: bool) -> Path:
+    """A folder that holds an adapter's files beside those of the base model that it names."""
+    try:
+        base = _found(str(read_json(adapter / ADAPTER).get("base_model_name_or_path")), weights)
+    except UserError as error:
+        raise UserError(f"{adapter} is an adapter, and needs the base that it names: {error}") from None
+    if (base / ADAPTER).exists():
+        raise UserError(f"{adapter}: its base is an adapter too; merge that first")
+    has_own = (adapter / "tokenizer_config.json").exists()  # which these files of the base would overrule
+    stale = ("chat_template.jinja", "special_tokens_map.json") if has_own else ()
+    files = [*(file for file in base.iterdir() if file.name not in stale), *adapter.iterdir()]
+    return linked({file.name: file for file in files})
 
 
 @cache
@@ -64,14 +97,10 @@ def described(checkpoint: Path) -> Path:
         raise UserError(
             f"{checkpoint} has no tokenizer, and needs that of its run's --model: {error}"
         ) from None
-    folder = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for name in DESCRIPTION:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, folder / name)
+    folder = linked({name: source / name for name in DESCRIPTION if name != "config.json"})
     rows, _ = stored.shapes[stored.prefix + "model.embed_tokens.weight"]
     changed = {"vocab_size": rows, "mean": 0.0, "std": 1.0, "value_head_prefix": "score"}
-    atomic.write_json(folder / "config.json", read_json(folder / "config.json") | changed)
+    atomic.write_json(folder / "config.json", read_json(source / "config.json") | changed)
     (folder / "checkpoint").mkdir()
     (folder / "checkpoint" / "step-0").symlink_to(checkpoint)  # where `tensor_files` will find it
     return folder
@@ -111,10 +140,14 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise UserError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path}: expected a JSON object")
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not valid JSON, or nested too deeply: {error}") from None
+    level = [value]
+    for _ in range(DEEPEST):
+        inside = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        level = [item for items in inside for item in items]
+    if level or not isinstance(value, dict):
+        raise UserError(f"{path}: expected a JSON object, nested at most {DEEPEST} deep")
     return value
 
 
@@ -133,11 +166,7 @@ def verified_names(checkpoint: Path, changed: int) -> list[str]:
     say(f"reading the weights of {checkpoint}")
     stored = checkpoint_files.Checkpoint(checkpoint)
     stored.verify(stored.prefix)
-    if "score.weight" in (names := stored.keys()):
-        say(
-            "warning: a checkpoint's scores are not standardised; those of its run's best/ and snapshots/ are"
-        )
-    return names
+    return stored.keys()
 
 
 def tensor_files(folder: Path) -> dict[str, Path]:

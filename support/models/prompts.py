@@ -1,22 +1,24 @@
 """--template and --system: choose a tokenizer's prompt, from a chat template if asked, and show it."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
 
+from support.data.fields import own_verifier
 from support.errors import UserError
 from support.metrics import say
 from support.models import chat_templates, hub
+from support.models.chat_templates import GAP
 from support.models.tokenizer import MARKER, PLACE, VERIFIER, BaseTokenizer
 from support.settings import Common
 from support.training import ranks
 
-GAP = "\ue000"  # stands for a message, so that a template never sees one and cannot take it for markup
 TURN_MARKER = re.compile(r"<[|\uff5c][^\s<>]+[|\uff5c]>|<(?:start|end)_of_turn>")
 
 
 def _template_of(name: str, tokenizer: BaseTokenizer, system: str = "") -> str:
     file = hub.model_folder(name, weights=False) / "chat_template.jinja"
-    source = file.read_text(encoding="utf-8") if file.exists() else tokenizer.config.get("chat_template")
+    source = file.read_text("utf-8-sig") if file.exists() else tokenizer.config.get("chat_template")
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     if not source:
@@ -56,10 +58,31 @@ def check_flags(settings: Common) -> None:
         raise UserError(f"--system cannot hold {PLACE}: the problem is the user's turn")
 
 
+def check_record(tokenizer: BaseTokenizer, settings: Common) -> None:
+    """Refuse to go on without the prompt or the verifier that the model was trained with."""
+    folder = hub.model_folder(settings.model, weights=False)
+    is_tuned = tokenizer.controls and not tokenizer.new_rows
+    if is_tuned and not settings.template and not (folder / "tokenizer_config.json").exists():
+        raise UserError(
+            f"{settings.model} has lost its prompt: restore tokenizer_config.json, or give --template"
+        )
+    source, recorded = settings.model, tokenizer.verifier
+    if (run := getattr(settings, "start_from", "")) and (begun := hub.checkpoint_of(run)):
+        source, recorded = (
+            run,
+            hub.read_json(begun / "tokenizer_config.json", required=False).get(VERIFIER, ""),
+        )
+    if recorded and settings.data and not settings.verifier:
+        raise UserError(
+            f"{source} was trained with a verifier: give --verifier {shlex.quote(str(recorded))}, "
+            "or --verifier builtin to grade boxed answers"
+        )
+
+
 def choose(tokenizer: BaseTokenizer, settings: Common, named: Mapping[str, str]) -> None:
-    """Give the tokenizer of --model the prompt of --template. Without that flag it keeps its own."""
+    """Give the tokenizer of --model the prompt of --template, and whatever else a saved model hands on."""
     check_flags(settings)
-    before = tokenizer.prompt
+    check_record(tokenizer, settings)
     if settings.template == "chat":
         frame = chat_frame(settings.model, tokenizer, system=settings.system)
         template = _template_of(settings.model, tokenizer, settings.system)
@@ -68,11 +91,15 @@ def choose(tokenizer: BaseTokenizer, settings: Common, named: Mapping[str, str])
         rewrites = not trims and any(text != m.join(frame) for m, text in shown.items())  # as Falcon's does
         tokenizer.prompt, tokenizer.trims = PLACE.join(frame), trims
         tokenizer.rewriter = template if rewrites else ""
+        if MARKER not in tokenizer.config and re.search("think|reasoning", template, re.IGNORECASE):
+            tokenizer.thinker = template
     elif settings.template:
         prompt = named.get(settings.template, settings.template)
-        tokenizer.prompt, tokenizer.trims, tokenizer.rewriter = tokenizer.with_start(prompt), False, ""
-    # A verifier's name is handed on with the prompt, so a new prompt with no verifier starts a new task.
-    tokenizer.verifier = settings.verifier or (tokenizer.verifier if tokenizer.prompt == before else "")
+        tokenizer.prompt, tokenizer.trims = tokenizer.with_start(prompt), False
+        tokenizer.rewriter = tokenizer.thinker = ""
+    tokenizer.verifier = settings.verifier if own_verifier(settings.verifier) else ""
+    tokenizer.temperature = getattr(settings, "temperature", 0) or tokenizer.temperature
+    tokenizer.stop_strings = tuple(dict.fromkeys([*tokenizer.stop_strings, *getattr(settings, "stop", ())]))
 
 
 def show(tokenizer: BaseTokenizer, problem: str, answer: str, settings: Common) -> None:
@@ -84,19 +111,6 @@ def show(tokenizer: BaseTokenizer, problem: str, answer: str, settings: Common) 
     say(f"first prompt: {text!r}")
     if answer:
         say(f"its gold answer: {answer!r}")
-    source, recorded = settings.model, tokenizer.config.get(VERIFIER)
-    if (run := getattr(settings, "start_from", "")) and (begun := hub.checkpoint_of(run)):
-        source, recorded = run, hub.read_json(begun / "tokenizer_config.json", required=False).get(VERIFIER)
-    if recorded and not settings.verifier and (answer or settings.data):
-        say(
-            f"warning: {source} was trained with --verifier {recorded}; without that flag, "
-            "this stage grades and teaches boxed answers"
-        )
-    if not (hub.model_folder(settings.model, weights=False) / "tokenizer_config.json").exists():
-        say(
-            f"warning: {settings.model} has no tokenizer_config.json, which holds a model's prompt and its "
-            "start token; restore that file, or give the prompt with --template"
-        )
     markers = dict.fromkeys(TURN_MARKER.findall(tokenizer.prompt))
     strange = [marker for marker in markers if tokenizer.backend.token_to_id(marker) is None]
     if strange and tokenizer.prompt != tokenizer.config.get(MARKER):  # if we trained it so, it knows them

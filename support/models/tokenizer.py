@@ -3,6 +3,8 @@
 Our own text is markup, in which a special token's spelling is that token. Anyone else's stays text.
 """
 
+import contextlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,16 +15,26 @@ import torch
 from torch import Tensor
 
 from support.errors import UserError
+from support.grading.braces import CLOSES, OPENS
 from support.models import chat_templates, hub
 from support.outputs import atomic
+from support.training import checkpoint_files
 
 PLACE = "{problem}"  # a prompt is a string with a place for the problem
 MARKER = "nanosatori_prompt"  # in tokenizer_config.json: we wrote this folder, and this is its prompt
 TRIMS = "nanosatori_prompt_trims"  # beside it: the prompt strips the whitespace around a problem
 _REWRITER = "nanosatori_prompt_rewriter"  # or changes the problem further, as this chat template does
+_THINKER = "nanosatori_reply_template"  # the chat template, if it has its own way to show a thought
+_GENERATION, _ROWS = "nanosatori_generation", "nanosatori_rows"  # what `read_files` found in other files
 VERIFIER = "nanosatori_verifier"  # the --verifier that it was trained with: a name to show, never to import
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 END_TOKENS = ("<|im_end|>", "<|endoftext|>")  # Qwen's configs name one and its templates use the other
+_MARK = re.compile(r"think|thought|reason|answer|solution", re.IGNORECASE)  # in a token that divides a reply
+_OPENER = re.compile(rf"({OPENS.pattern})\s*\Z")
+
+
+def _closer(opener: str) -> str:
+    return opener.replace("begin", "end") if "begin" in opener else f"{opener[0]}/{opener[1:]}"
 
 
 class BaseTokenizer:
@@ -37,7 +49,7 @@ class BaseTokenizer:
 
         `controls` become special tokens, and those that the vocabulary lacks are added to it.
         """
-        self.backend, self.config = backend, config
+        self.backend, self.config, self.controls = backend, config, controls
         backend.no_padding()
         backend.no_truncation()
         self.old_size = max(backend.get_vocab().values()) + 1
@@ -52,13 +64,27 @@ class BaseTokenizer:
             raise UserError("the model names no end token in its tokenizer or its config")
         self.eos_id = self.stop_ids[0]  # the one that format tuning teaches
         backend.add_special_tokens([backend.id_to_token(i) for i in self.stop_ids])
-        added = backend.get_added_tokens_decoder().values()
+        added = (by_id := backend.get_added_tokens_decoder()).values()
         self.control_pattern = re.compile("|".join(re.escape(t.content) for t in added if t.special))
         # R1's turn markers, such as its User, are tokens of their own without being flagged as special.
         self.tags = [t.content for t in added if not t.special and re.fullmatch(r"<.+>|\[.+\]", t.content)]
         self.prompt: str = config.get(MARKER) or PLACE
         self.trims = bool(config.get(TRIMS))
         self.rewriter, self.verifier = config.get(_REWRITER, ""), config.get(VERIFIER, "")
+        self.thinker: str = config.get(_THINKER, "")
+        marks = sorted(i for i, t in by_id.items() if _MARK.search(t.content) and i not in self.stop_ids)
+        self.marks = [by_id[i].content for i in marks]  # such as <think>
+        self.reply_ids = [self.eos_id, *marks]  # what the model must be able to write, besides `controls`
+        self.lora_rows: int = config.get(_ROWS, 0)  # how many learn, if a checkpoint has decided that
+
+        generation = config.get(_GENERATION, {})
+        self.temperature: float = (MARKER in config and generation.get("temperature")) or 0.6  # to be saved
+        stops = generation.get("stop_strings") or []
+        self.stop_strings: tuple[str, ...] = tuple(stops if isinstance(stops, list) else [stops])
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise UserError(
+                f"the model's generation_config.json: stop_strings must be texts, not {stops!r:.60}"
+            )
 
     def special(self, role: str) -> str:
         token = self.config.get(role) or ""
@@ -66,7 +92,8 @@ class BaseTokenizer:
 
     def with_start(self, prompt: str) -> str:
         """Ids are never added behind our back: a start token, if the model wants one, is in the prompt."""
-        start = self.special("bos_token")
+        first = self.backend.encode("a")
+        start = self.special("bos_token") or "".join(first.tokens[: sum(first.special_tokens_mask[:1])])
         wanted = self.backend.encode("").tokens[:1] == [start] or self.config.get("add_bos_token")
         return start + prompt.removeprefix(start) if wanted else prompt
 
@@ -111,6 +138,37 @@ class BaseTokenizer:
         if self.rewriter:
             return self.encode_chat(self.rewriter, frame, {"user": problem})
         return self.fill(frame, [problem.strip() if self.trims else problem] * (len(frame) - 1))
+
+    def opens_thought(self) -> str:
+        """The end of the prompt, if that opens the model's thought for it."""
+        return found[0] if (found := _OPENER.search(self.prompt)) else ""
+
+    def as_reply(self, text: str) -> str:
+        """A reply from a file, as it should follow the prompt. Its thought is opened once, and closed."""
+        opened, header = self.opens_thought(), self.prompt.rpartition(PLACE)[2]
+        if self.thinker:
+            text = chat_templates.reply(self.thinker, header.removesuffix(opened), text)
+            if "<think>" not in self.marks and (own := next(filter(OPENS.fullmatch, self.marks), "")):
+                text = text.replace("<think>", own).replace("</think>", _closer(own))
+        if not (opener := opened.strip()):
+            return text
+        if text.lstrip().startswith(opener):
+            return text.lstrip().removeprefix(opener).removeprefix(opened.removeprefix(opener))
+        return text if CLOSES.search(text) else f"\n{_closer(opener)}\n\n{text}"
+
+    def encode_response(self, text: str, sampled: Any = None) -> list[int]:
+        """Encode a response or a prefix, with no end token. Only `controls` and `marks` are special.
+
+        `sampled` holds the ids that a file stored beside the text. They are used if they decode to it.
+        """
+        known = isinstance(sampled, list) and all(type(i) is int and 0 <= i < self.size for i in sampled)
+        if known and self.decode(sampled) == text:
+            return list(sampled)
+        own = [*self.controls, *self.marks]
+        if all(control in own for control in self.control_pattern.findall(text)):
+            return self.markup(text)  # in one piece: SentencePiece would put a space before each part
+        parts = re.split(f"({'|'.join(map(re.escape, own))})", text) if own else [text]
+        return [i for part in parts for i in (self.markup(part) if part in own else self.plain(part))]
 
     def decode(self, ids: Sequence[int]) -> str:
         """End tokens go; other special tokens stay."""
@@ -159,16 +217,30 @@ class BaseTokenizer:
             "chat_template": self.chat_template(),
             MARKER: self.prompt,
         }
-        optional = {TRIMS: self.trims, _REWRITER: self.rewriter, VERIFIER: self.verifier}
+        optional = {
+            TRIMS: self.trims,
+            _REWRITER: self.rewriter,
+            VERIFIER: self.verifier,
+            _THINKER: self.thinker,
+        }
         config |= {key: value for key, value in optional.items() if value}
-        atomic.write_text(folder / "tokenizer.json", [self.backend.to_str()])
+        stored = json.loads(self.backend.to_str())
+        for token in stored["added_tokens"]:  # vLLM would drop a special token from the text that it returns
+            token["special"] &= token["content"] not in self.controls
+        sampling = {
+            "do_sample": True,
+            "temperature": self.temperature,
+            "top_k": 0,
+        }  # unset, top_k would be 50
+        stops = {"stop_strings": self.stop_strings} if self.stop_strings else {}
+        atomic.write_text(folder / "tokenizer.json", [json.dumps(stored, ensure_ascii=False)])
         atomic.write_json(folder / "tokenizer_config.json", config | roles)
-        atomic.write_json(folder / "generation_config.json", ids)
+        atomic.write_json(folder / "generation_config.json", ids | sampling | stops)
         return ids
 
 
 def _add_listed(
-    backend: tokenizers.Tokenizer, config: dict[str, Any], folder: Path, runs: Sequence[str]
+    backend: tokenizers.Tokenizer, config: dict[str, Any], folder: Path, checkpoints: Sequence[Path]
 ) -> None:
     """Add, as transformers does, the tokens that only the configs list, where the model has rows for them."""
     listed = {i: {"content": text} for text, i in hub.read_json(folder / "added_tokens.json", False).items()}
@@ -178,7 +250,7 @@ def _add_listed(
     rows, size = hub.read_json(folder / "config.json").get("vocab_size", 0), backend.get_vocab_size()
     wanted = [*sorted(listed.items()), *((size, {"content": text}) for text in specials)]
     missing = [(i, token) for i, token in wanted if backend.token_to_id(token["content"]) is None]
-    for begun in filter(None, (hub.checkpoint_of(run) for run in runs if run and missing)):
+    for begun in checkpoints if missing else ():
         saved = hub.read_json(begun / "tokenizer.json", required=False).get("added_tokens", ())
         missing = [(i, t) for i, t in missing if any(t["content"] == kept["content"] for kept in saved)]
     for i, token in missing:
@@ -194,7 +266,8 @@ def read_files(
     """A model's tokenizer, its config, and the end ids that its other configs name.
 
     Checkpoints of version 0.1.0 hold no tokenizer, and `added` are the tokens that their runs added.
-    If one of `runs` has a checkpoint, its weights will be read, so no token is added that it lacks.
+    If one of `runs` has a checkpoint, its weights will be read, so it decides which tokens are added,
+    and how many rows LoRA trains.
     """
     folder = hub.model_folder(str(name), weights=False)
     try:
@@ -202,14 +275,21 @@ def read_files(
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{name}: cannot read tokenizer.json: {error}") from None
     stop_ids: list[Any] = []
-    for file in ("config.json", "generation_config.json"):
-        named = hub.read_json(folder / file, required=False).get("eos_token_id")
+    generation = hub.read_json(folder / "generation_config.json", required=False)
+    for named in (hub.read_json(folder / "config.json").get("eos_token_id"), generation.get("eos_token_id")):
         stop_ids += named if isinstance(named, list) else [named]
     special = hub.read_json(folder / "special_tokens_map.json", required=False)
     config = hub.read_json(folder / "tokenizer_config.json", required=False)
     config = special | config if "added_tokens_decoder" in config else config | special  # as transformers
+    checkpoints = [begun for run in runs if run and (begun := hub.checkpoint_of(run))]
+    for begun in reversed(checkpoints):
+        with contextlib.suppress(
+            UserError, KeyError
+        ):  # it is damaged, as the run will say, or has no adapters
+            stored = checkpoint_files.Checkpoint(begun)
+            (config[_ROWS],) = stored.shapes[stored.prefix + "model.embed_tokens.lora.ids"]
     if hub.is_described(folder):
         backend.add_special_tokens(list(added))
     elif MARKER not in config:
-        _add_listed(backend, config, folder, runs)
-    return backend, config, stop_ids
+        _add_listed(backend, config, folder, checkpoints)
+    return backend, config | {_GENERATION: generation}, stop_ids

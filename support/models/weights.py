@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from support.errors import UserError
-from support.models import hub, lora
-from support.models.architecture import Architecture
+from support.models import adapters, hub, lora
+from support.models.architecture import Architecture, read_architecture
 from support.training import ranks
 
 TABLES = EMBEDDING, OUTPUT = ("model.embed_tokens.weight", "lm_head.weight")
@@ -17,8 +17,21 @@ TABLES = EMBEDDING, OUTPUT = ("model.embed_tokens.weight", "lm_head.weight")
 
 def _stored(name: str) -> tuple[set[str], Callable[[str], Tensor]]:
     """The names of a folder's tensors, and a reader of them that merges any adapters in."""
-    files = hub.tensor_files(hub.model_folder(name))
-    return set(files), lambda key: lora.merged(key, files, lambda k: hub.open_tensors(files[k]).get_tensor(k))
+    folder = hub.model_folder(name)
+    files = hub.tensor_files(folder)
+
+    def read(key: str) -> Tensor:
+        tensor = lora.merged(key, files, lambda k: hub.open_tensors(files[k]).get_tensor(k))
+        if tensor.itemsize < 2 or not tensor.is_floating_point():
+            raise UserError(f"{name}: unsupported quantised weights: {key} is {tensor.dtype}")
+        return tensor
+
+    if not (folder / hub.ADAPTER).exists():
+        return set(files), read
+    # PEFT can change one use of a tied table and leave the other, so each is read under its own name.
+    tied = OUTPUT not in files and read_architecture(hub.read_json(folder / "config.json"), name).tied
+    keys = {*files, OUTPUT} if tied and "score.weight" not in files else set(files)
+    return keys, adapters.applied(name, keys, lambda key: read(key if key in files else EMBEDDING))
 
 
 def as_stored(arch: Architecture, name: str) -> Architecture:
@@ -53,6 +66,11 @@ def open_weights(
         if stored not in keys and not (new_head and key == "score.weight"):
             hint = ", so it is not a reward model" if key == "score.weight" else ""
             raise UserError(f"{name}: the checkpoint has no tensor {stored}{hint}")
+    # Another head is harmless, and so is RoPE's table. Any other tensor was meant to change the result.
+    body = (key for key in keys - {*stored_as.values(), OUTPUT} if key.startswith(("model.", "lm_head.")))
+    if unused := sorted(key for key in body if ".lora." not in key and ".rotary_emb." not in key):
+        cause = "quantised weights" if "scale" in unused[0] else "weights, which config.json has no place for"
+        raise UserError(f"{name}: unsupported {cause}: {unused[0]}")
 
     def read(key: str) -> Tensor:
         if stored_as[key] not in keys:
@@ -67,6 +85,29 @@ def open_weights(
         return tensor
 
     return read
+
+
+def rows_to_learn(blank: Any, tokenizer: Any, read: Callable[[str], Tensor]) -> list[int]:
+    """The tokens whose rows LoRA trains in full: our own, and those that a reply needs and the base lacks.
+
+    A token that was never trained has nearly the output row of another such token, or the mean row, or
+    zero. While that row is frozen, no state can make the token more likely than all others.
+    """
+    ours = list(tokenizer.actions.values()) if tokenizer else []
+    if not tokenizer or blank.head == "scalar":
+        return ours
+    needed = tokenizer.reply_ids
+    if tokenizer.lora_rows:  # the checkpoint that will be read holds their ids
+        return [*ours, *needed][: tokenizer.lora_rows]
+    table = read(EMBEDDING if blank.arch.tied else OUTPUT).float()
+    points = torch.cat([table[needed], table.mean(dim=0, keepdim=True)])
+    *distances, from_mean = torch.cdist(points, table, compute_mode="donot_use_mm_for_euclid_dist")
+    near = from_mean.median() / 4
+    gaps = (
+        min(d.kthvalue(2).values, from_mean[i], table[i].norm())
+        for i, d in zip(needed, distances, strict=True)
+    )
+    return ours + [i for i, gap in zip(needed, gaps, strict=True) if gap < near]
 
 
 def parameters(module: nn.Module) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import transformers
@@ -17,6 +18,7 @@ import sft
 from experiments import search
 from support.data.problems import Problem
 from support.errors import UserError
+from support.models import hub
 from support.settings import Common
 from tests.fixtures import tiny
 from tests.fixtures.chats import OPENING, PLAIN, TURNS, adding_start, export, update_json
@@ -109,11 +111,17 @@ def test_markers_that_are_not_tokens_get_a_warning_that_names_the_flag(base, cap
     assert "'<start><asker>1+1?<helper>'" in (err := capsys.readouterr().err) and "warning" not in err
 
 
-def test_a_folder_that_has_lost_its_prompt_gets_a_warning(tmp_path, capsys):
-    saved = export(tmp_path, chosen(chat_model(tmp_path), template="{problem}="))
-    (saved / "tokenizer_config.json").unlink()
-    chosen(saved, [Problem("1+1", "2")])
-    assert f"warning: {saved} has no tokenizer_config.json" in capsys.readouterr().err
+def test_a_folder_that_has_lost_its_prompt_is_refused(tmp_path):
+    base = chat_model(tmp_path)
+    saved = export(
+        tmp_path, coat.stage_tokenizer(Common(model=str(base), template="{problem}="), add_actions=True)
+    )
+    for folder in (base, saved):
+        (folder / "tokenizer_config.json").unlink()
+    with pytest.raises(UserError, match="restore tokenizer_config.json"):
+        chosen(saved)
+    assert chosen(saved, template="{problem}=").prompt == "<s>{problem}="
+    assert chosen(base).prompt == "<s>" + coat.PAPER_PROMPT  # which it would get in any case
 
 
 def is_odd(response, answer):
@@ -153,6 +161,18 @@ def test_every_stage_shows_the_prompt_uses_it_and_hands_it_on(stage, tuned, tmp_
         assert json.loads((out / "settings.json").read_text())["template"] == "Do {problem}\n"
         saved = coat.load_tokenizer(out)
         assert (saved.prompt, saved.verifier) == ("Do {problem}\n", SAMPLING["verifier"])
+
+
+@pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.__name__)
+def test_a_forgotten_verifier_is_refused(stage, tuned, tmp_path, capsys):
+    folder = shutil.copytree(hub.model_folder(str(tuned)), tmp_path / "model")
+    update_json(folder / "tokenizer_config.json", nanosatori_verifier="mine:check")
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"problem": "q", "answer": "7", "solution": "7"}])
+    given = STAGES[stage] | {"model": folder, "data": data, "out": tmp_path / "out", "template": "{problem}?"}
+    del given["verifier"]
+    line = refusal(stage, capsys, **given)
+    assert "--verifier mine:check" in line and "--verifier builtin" in line
+    assert not list(tmp_path.glob("out/**/*.jsonl"))
 
 
 def test_a_run_does_not_continue_under_another_prompt(base, tmp_path, capsys):

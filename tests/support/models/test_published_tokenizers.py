@@ -21,7 +21,7 @@ from support.models import hub, prompts
 from support.settings import Common
 from tests.fixtures import tiny
 from tests.fixtures.chats import OPENING, PLAIN, TURNS, export, sentencepiece, update_json
-from tests.fixtures.helpers import demonstrations, flags
+from tests.fixtures.helpers import demonstrations, flags, refusal
 
 REWRITING = {
     "blank lines": "m.content.replace('\\r\\n', '\\n').replace('\\n\\n', '\\n') | trim",
@@ -261,22 +261,14 @@ def test_a_gated_model_says_how_to_get_it(tmp_path, monkeypatch):
 
 
 def test_a_model_names_its_verifier_to_a_stage_that_has_none_and_never_imports_it(base, tmp_path, capsys):
-    def tune(model, name, **more):
-        data = demonstrations(tmp_path / "rows.jsonl")
-        sft.main(flags(model=model, data=data, out=tmp_path / name, batch_size=1, **{"steps": 1} | more))
-        return capsys.readouterr().err.count("trained with --verifier absent_module:check")
-
-    assert tune(base, "first", verifier="absent_module:check", template="{problem}=") == 0
-    assert tune(tmp_path / "first", "second") == 1
-    assert tune(base, "branch", start_from=tmp_path / "first", steps=2, template="{problem}=") == 1
-    problems = tiny.write_jsonl(tmp_path / "problems.jsonl", [{"problem": "1+1", "answer": "2"}])
-    sample.main(flags(model=tmp_path / "second", data=problems, out=tmp_path / "r.jsonl", max_new_tokens=2))
-    assert capsys.readouterr().err.count("--verifier absent_module:check") == 1
-    sample.main(flags(model=tmp_path / "second", prompt="1+1", max_new_tokens=2))
-    chosen(tmp_path / "second", [Problem("1+1", "2")], verifier="other:check")
-    assert "--verifier" not in capsys.readouterr().err
-    assert chosen(tmp_path / "second", verifier="other:check").verifier == "other:check"
-    assert chosen(tmp_path / "second", template="paper").verifier == ""
+    given = {"data": demonstrations(tmp_path / "rows.jsonl"), "batch_size": 1, "steps": 1}
+    sft.main(flags(**given, model=base, out=(first := tmp_path / "first"), verifier="absent_module:check"))
+    for start in ({"model": first}, {"model": base, "start_from": first}):
+        assert "--verifier absent_module:check" in refusal(sft, capsys, **given, **start, out=tmp_path / "no")
+    sample.main(flags(model=first, prompt="1+1", max_new_tokens=2))  # which grades nothing
+    assert chosen(first, [Problem("1+1", "2")], verifier="other:check").verifier == "other:check"
+    sft.main(flags(**given, model=first, out=tmp_path / "boxed", verifier="builtin"))
+    assert coat.load_tokenizer(tmp_path / "boxed").verifier == ""
 
 
 @pytest.mark.parametrize(
