@@ -1,4 +1,4 @@
-"""Chats, as lists of turns: the problem is the user's last turn, and the response the reply to it."""
+"""Chats, as lists of turns: the problem ends with the user's last turn, and the response is the reply."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from support.data.fields import Row, first, nested, text_of
 from support.errors import UserError
 from support.grading.braces import CLOSES
 
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant"}
 
 
 def is_chat(value: Any) -> bool:
@@ -47,18 +47,21 @@ def split_chat(value: Any) -> tuple[list[Row], str, list[Row]]:
     return turns[: asked[-1]], content(turns[asked[-1]]), turns[asked[-1] + 1 :]
 
 
+def answers_another_turn(chat: Any, problem: str) -> bool:
+    """Is this a longer conversation, of which the problem is only the opening?"""
+    before = split_chat(chat)[0][-1:] if problem and is_chat(nested(chat)) else []
+    return any(role(turn) == "assistant" and content(turn) not in problem for turn in before)
+
+
 def replies(value: Any) -> list[str]:
     """The responses in a field, which holds a text, a message, a chat, or a list of any of these."""
     if isinstance(value, dict):
         if "content" not in value:
-            raise UserError(
-                f"the response has the parts {', '.join(value):.60}; name one with --response-field"
-            )
+            raise UserError(f"name the response with --response-field; it is among {', '.join(value):.60}")
         return [content(value)]
     if isinstance(value, list) and not is_chat(value):
-        return [
-            text for item in value for text in ([text_of(item)] if isinstance(item, str) else replies(item))
-        ]
+        found = ([text_of(item)] if isinstance(item, str) else replies(item) for item in value)
+        return [text for texts in found for text in texts]
     _, text, after = split_chat(value)
     if not is_chat(nested(value)):
         return [text]

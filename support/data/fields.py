@@ -1,5 +1,6 @@
 """The values in a row: finding them by name, and spelling them as text."""
 
+import contextlib
 import functools
 import json
 import re
@@ -13,11 +14,13 @@ PROBLEMS = ("problem", "question", "query", "prompt", "input")  # in order of pr
 ANSWERS = ("answer", "gold", "expected_answer", "final_answer", "target", "ground_truth")
 SOLUTIONS = ("solution", "generated_solution")
 CHATS = ("messages", "conversations", "conversation")
-PASSAGES = ("passage", "article", "context")  # the text that a question is about
+PASSAGES = ("context", "passage", "article", "history", "system", "system_prompt")  # go before a question
 KNOWN = {*PROBLEMS, *ANSWERS, *SOLUTIONS, "response", "premises", "conclusion"}
 # What the stages add to a problem. Here they are only names: each stage's reader interprets its own.
 VERBATIM = ("response", "prefix")  # a model's text, or its prefilled start: spaces count, and it may be empty
 ADDED = (*VERBATIM, "response_ids", "prefix_ids", "query", "finished", "in_thought", "tokens", "data")
+MAX_LINE, MAX_TEXT = 50_000_000, 2_000_000  # characters in a line of a file, and in a text for the model
+MAX_DEPTH, MAX_RESPONSES = 100, 10_000  # in one row
 SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; no tokenizer takes it
 
 
@@ -25,11 +28,6 @@ SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; no
 def field_name(name: str) -> str:
     """`Final Answer` and `finalAnswer` are both `final_answer`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
-
-
-def own_verifier(spec: str) -> bool:
-    """Does --verifier name a function of the user's? `builtin` asks for our grader by name."""
-    return spec not in ("", "builtin")
 
 
 def statuses(row: Row) -> list[str]:
@@ -58,13 +56,20 @@ def first(row: Row, names: tuple[str, ...]) -> Any:
     return None
 
 
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return False
+        level = [part for item in level for part in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
 def nested(value: Any) -> Any:
     """A list or an object, which a CSV cell holds as JSON. Anything else is returned as it is."""
     if isinstance(value, str) and value.startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+        with contextlib.suppress(ValueError, RecursionError):
+            return value if is_too_deep(held := json.loads(value)) else held
     return value
 
 

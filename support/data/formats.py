@@ -6,14 +6,16 @@ import itertools
 import json
 import os
 import re
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from support.data.chats import is_chat
-from support.data.fields import KNOWN, PROBLEMS, Row, field_name
+from support.data.fields import KNOWN, MAX_DEPTH, MAX_LINE, PROBLEMS, Row, field_name, is_too_deep
 from support.data.sources import HUB_PATH, NAMES, locate
 from support.data.spreadsheets import table_rows
 from support.errors import UserError
@@ -23,6 +25,7 @@ UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps a byte that is not
 CODE_PAGES = "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 gb18030 cp949 big5hkscs"
 NOT_WESTERN = re.compile(rb"([\xa1-\xff])(?!\1)[\xa1-\xff]{3}")  # four accented letters in a row
 VISIBLE = re.compile(r"\S")
+TOO_DEEP = f"lists and objects are nested more than {MAX_DEPTH} deep"
 
 
 def code_page(lines: list[str]) -> str:
@@ -39,12 +42,16 @@ def text_lines(stream: Any, name: str) -> Iterator[str]:
     encoding = json.detect_encoding(stream.peek(4)[:4])  # by a BOM, or by the zeros of UTF-16 and UTF-32
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     page, ahead = "", list[str]()  # the first line that is not ASCII decides
+    longest = sys.maxsize - 1 if ".json" in Path(name).suffixes else MAX_LINE  # an array may be one line
     with io.TextIOWrapper(stream, encoding, errors) as text:
-        for number, line in enumerate(itertools.chain(text, ahead), 1):
+        lines = iter(lambda: text.readline(longest + 1), "")
+        for number, line in enumerate(itertools.chain(lines, ahead), 1):
+            if len(line) > longest:
+                raise UserError(f"{name}, line {number}: a line may have at most {MAX_LINE:,} characters")
             if not line.isascii():
                 undecoded = bool(UNDECODED.search(line))
                 if undecoded and not page:
-                    ahead += text  # the rest of the file, where this loop goes on
+                    ahead += lines  # the rest of the file, where this loop goes on
                 page = page or (code_page([line, *ahead]) if undecoded else "utf-8")
                 raw = line.encode(errors="surrogateescape") if undecoded else b""
                 line = raw.decode(page, "replace") if undecoded else line.lstrip("\ufeff")  # of joined files
@@ -62,8 +69,7 @@ def exact(text: str) -> float | Decimal:
 
 def unique(pairs: list[tuple[str, Any]]) -> Row:
     if len(row := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the field {max(names, key=names.count)} is given twice")
+        raise ValueError(f"the field {Counter(name for name, _ in pairs).most_common()[0][0]} is given twice")
     return row
 
 
@@ -88,7 +94,8 @@ def json_values(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 place = f"line {number + below}" if below else f"column {min(error.pos + 1, len(text))}"
                 raise UserError(f"{name}, line {number}: not valid JSON: {error.msg} ({place})") from None
             except (ValueError, ArithmeticError, RecursionError) as error:
-                raise UserError(f"{name}, line {number}: not valid JSON: {error}") from None
+                cause = TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON: {error}"
+                raise UserError(f"{name}, line {number}: {cause}") from None
             started = True
             yield number, value
             number += text.count("\n", start, end)
@@ -130,8 +137,8 @@ def json_rows(lines: Iterator[str], name: str) -> Rows:
     for where, row in places:
         if is_chat(row):
             row = {"messages": row}
-        if not isinstance(row, dict):
-            raise UserError(f"{where}: expected a JSON object")
+        if not isinstance(row, dict) or is_too_deep(row):
+            raise UserError(f"{where}: {TOO_DEEP if isinstance(row, dict) else 'expected a JSON object'}")
         yield where, row
 
 
@@ -184,6 +191,8 @@ def read_rows(source: str, problem_field: str = "", answer_field: str = "") -> R
         try:
             with path.open("rb") as stream:
                 yield from stream_rows(stream, name, (problem_field, answer_field))
+        except MemoryError:
+            raise UserError(f"{name} does not fit in memory; save it as JSONL, and use --limit") from None
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or f"the file is damaged: {error}"
             raise UserError(f"{name}: {reason.splitlines()[0]}") from None

@@ -1,7 +1,7 @@
 """The paper's benchmarks: their figures, their layouts, and how each task is put to the model.
 
 A layout is known by its fields. Its function returns those of our own layout, perhaps with a NOTE
-for the user or a reason to SKIP the row.
+for the user, a reason to SKIP the row, or the reason why it is OUTSIDE the paper's subset.
 """
 
 import re
@@ -9,8 +9,8 @@ from collections.abc import Callable
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from support.data.chats import split_chat
-from support.data.fields import ANSWERS, CHATS, PASSAGES, PROBLEMS, Row, first, listed, nested, text_of
+from support.data.chats import content, is_chat, role, split_chat
+from support.data.fields import ANSWERS, PASSAGES, PROBLEMS, Row, as_json, first, listed, nested, text_of
 from support.errors import UserError
 
 
@@ -33,12 +33,16 @@ BENCHMARKS = {
     "tablebench": Benchmark(43.4, 44.6, (491,)),
     "mmlu_pro": Benchmark(56.7, 57.4, (5371,)),
 }
-SKIP, NOTE = "SKIP", "NOTE"  # no file's field has these names: those are in lower case by now
+SKIP, OUTSIDE, NOTE = "SKIP", "OUTSIDE", "NOTE"  # a file's own fields are in lower case by now
 STEM = ("physics", "chemistry", "computer science", "engineering", "biology", "economics")
 BOX_INSTRUCTION = re.compile(
     r"(Let's think step by step and output|Please reason step by step, and put) (the|your) final answer "
     r'(within \\boxed\{\}|after "####")\.?\s*$'
 )
+# A first or last line that asks for an `Answer:` line. With a digit, a ? or maths, it may be the problem.
+DEMAND = r"""(?=.*\bline\b)[a-z ,.]*(?:"Answer:"|Answer: \$Answer)(?:[a-z ,.()]|\$Answer|\\boxed)*+"""
+ANSWER_LINE = re.compile(rf"\A{DEMAND}\n+|(?<!\n)\n++{DEMAND}\s*\Z", re.IGNORECASE)
+STOCK_SYSTEM = re.compile(r"(You are Qwen, created by Alibaba Cloud\. )?You are a helpful (AI )?assistant\.?")
 
 
 def paper_figures(name: str, problems_count: int) -> Benchmark | None:
@@ -54,27 +58,45 @@ def worded(question: Any, *, before: str = "", after: str = "") -> str:
 
 
 def chat_text(prompt: Any, boxed: bool = True) -> str:
-    """The user's last turn. If we grade a box, our prompt asks for one in place of the turn's own request."""
-    text = split_chat(prompt)[1]
-    return BOX_INSTRUCTION.sub("", text).rstrip() if boxed and BOX_INSTRUCTION.search(text) else text
+    """A chat up to the user's last turn, as one text. If we grade a box, our own prompt asks for it."""
+
+    def bare(text: str) -> str:
+        text = BOX_INSTRUCTION.sub("", text).rstrip() if boxed and BOX_INSTRUCTION.search(text) else text
+        return ANSWER_LINE.sub("", text) if boxed and "Answer:" in text else text
+
+    earlier, text, _ = split_chat(prompt)
+    system = [bare(content(turn)).strip() for turn in earlier if role(turn) == "system"]
+    turns = [f"{role(turn).title()}: {content(turn)}" for turn in earlier if role(turn) != "system"]
+    before = [part for part in system + turns if part and not STOCK_SYSTEM.fullmatch(part)]
+    return text and "\n\n".join([*before, "User: " * bool(turns) + bare(text)])
 
 
-def in_context(row: Row, text: str) -> str:
-    """A row's question after its passage, and its `input` after its instruction. A `problem` is whole."""
-    if "problem" in row:
-        return text
-    if row.get("instruction") and first(row, (*PROBLEMS, *CHATS)) in (None, row.get("input")):  # Alpaca
-        text = f"{text_of(row['instruction'])}\n{text}".strip()
-    passage = first(row, PASSAGES)
-    is_apart = isinstance(passage, str) and passage.strip() not in text and text.strip() not in passage
-    return worded(text, before=text_of(passage).strip()) if is_apart else text
+def spelt(value: Any) -> str:
+    """A list has a line for each item."""
+    if isinstance(value, list):
+        return "\n".join(map(spelt, value))
+    return as_json(value) if isinstance(value, dict) else text_of(value).strip()
+
+
+def in_context(row: Row, text: str, beside: tuple[str, ...] = ("input", "instruction")) -> str:
+    """A question with the fields that it lacks. An instruction or an input that holds it is only a prompt."""
+    question = text.strip()
+    is_input = "input" in row and question == spelt(row["input"])  # Alpaca's, which needs its instruction
+    for name in filter(row.__contains__, (*beside, *PASSAGES) if question else ()):
+        more = spelt(nested(row[name]) if name == "history" else row[name])
+        is_prompt = name in beside and (question in more and not is_input or is_chat(nested(row[name])))
+        if not (is_prompt or more in text or STOCK_SYSTEM.fullmatch(more)):
+            gap = "\n" if name in beside else "\n\n"
+            text = text + gap + more if name == "input" else more + gap + text
+    return text
 
 
 def story(row: Row) -> Row:
     """SVAMP, and ASDiv, whose answers carry a unit: "9 (apples)"."""
     found = {"problem": f"{text_of(row['body'])} {text_of(row['question'])}"}
     if "formula" in row and "answer" in row:
-        found |= {"answer": re.sub(r" \(.*\)$", "", text_of(row["answer"])), "solution": row["formula"]}
+        answer = re.sub(r" \([^()]*(\([^()]*\)[^()]*)?\)$", "", text_of(row["answer"]))
+        found |= {"answer": answer, "solution": row["formula"]}
     return found
 
 
@@ -147,7 +169,7 @@ def tablebench(row: Row) -> Row:
     after = "The final answer is a number or a name, as short as possible. Separate several with commas."
     found = {"problem": worded(row["question"], before=before, after=after), "grading": "table"}
     if row["qtype"] not in ("FactChecking", "NumericalReasoning"):
-        found[SKIP] = "neither fact checking nor numerical reasoning"
+        found[OUTSIDE] = "neither fact checking nor numerical reasoning"
     return found
 
 
@@ -165,13 +187,14 @@ def option_texts(row: Row) -> list[str]:
     return bare if all(map(str.__ne__, bare, texts)) else texts
 
 
-def right_option(gold: Any, options: dict[str, str]) -> Row:
+def right_option(gold: Any, options: dict[str, str], is_letter: bool) -> Row:
     """The answer may be an option's letter, its text, or its position from 0."""
     text = text_of(gold).strip()
     by_text = {letter for letter, option in options.items() if option == text}
     by_position = {letter for index, letter in enumerate(options) if text in (str(index), f"{index}.0")}
     if text in options and by_text - {text}:
-        return {"answer": text, NOTE: f"the answer {text} is read as a letter, not as another option's text"}
+        doubt = "the answer is one option's letter and another's text; write a letter as (A)"
+        return {"answer": text} | ({} if is_letter else {SKIP: doubt})
     if not (by_text or by_position or text.isdecimal()):
         return {"answer": text}
     by_letter = {text.upper()} & options.keys()
@@ -190,12 +213,12 @@ def multiple_choice(row: Row) -> Row:
     options = dict(zip(ascii_uppercase, option_texts(row), strict=False))
     lines = [f"({letter}) {option}" for letter, option in options.items()]
     after = "\n".join([*lines, "", "The final answer is the letter of the correct option."])
-    question = in_context(row, split_chat(first(row, PROBLEMS))[1])
+    question = in_context(row, chat_text(first(row, (*PROBLEMS, "instruction")), boxed=False))
     found = {"problem": worded(question, after=after), "grading": "choice"}
     if (gold := first(row, (*ANSWERS, "label", "correct"))) is not None:
-        found |= right_option(gold, options)
+        found |= right_option(gold, options, is_letter="answer_index" in row)
     if "answer_index" in row and text_of(row.get("category")).lower() not in ("", *STEM):
-        found[SKIP] = "outside the paper's six STEM categories"
+        found[OUTSIDE] = "outside the paper's six STEM categories"
     return found
 
 
@@ -224,9 +247,14 @@ def layout_of(row: Row) -> Callable[[Row], Row] | None:
     return convert or (multiple_choice if row.get("options") or row.get("choices") else None)
 
 
-def in_our_layout(row: Row, boxed: bool = True) -> Row:
-    """The row, with the fields that its layout gives, if it has one. `boxed`: we grade a box."""
+def in_our_layout(row: Row, boxed: bool = True, is_named: bool = False) -> Row:
+    """The row with its layout's fields. `boxed`: we grade a box. `is_named`: a flag names the problem."""
     if (convert := layout_of(row)) is None:
         return row
     found = convert(row, boxed) if convert in (olympiadbench, verl) else convert(row)
-    return row | found | ({"grading": row["grading"]} if row.get("grading") else {})
+    own, ours = ("".join(chat_text(fields.get("problem"), False).split()) for fields in (row, found))
+    if own in ours:
+        return row | found | ({"grading": row["grading"]} if row.get("grading") else {})
+    if ours not in own and not is_named:
+        raise UserError("its problem and its other fields differ; choose one with --problem-field")
+    return row if row.get("answer") is not None else row | found | {"problem": row["problem"]}

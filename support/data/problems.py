@@ -1,6 +1,5 @@
 """Rows of any known layout as problems, and several sources as one pool."""
 
-import functools
 import itertools
 import re
 from collections import defaultdict
@@ -9,21 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from support.data import columns
-from support.data.columns import REPLACED
-from support.data.fields import (
-    ADDED,
-    ANSWERS,
-    SOLUTIONS,
-    VERBATIM,
-    Row,
-    added_names,
-    first,
-    nested,
-    own_verifier,
-    text_of,
-)
+from support.data.chats import answers_another_turn
+from support.data.columns import REPLACED, own_verifier
+from support.data.fields import ANSWERS, MAX_TEXT, SOLUTIONS, VERBATIM, Row, first, nested, statuses, text_of
 from support.data.formats import read_rows
-from support.data.layouts import NOTE, SKIP
+from support.data.layouts import NOTE, OUTSIDE, SKIP
 from support.errors import UserError
 from support.grading import boxes, final_answer, gold_fault, gold_is_text_only, rule_for, same_answer
 from support.grading.final import final_boxes
@@ -31,10 +20,11 @@ from support.metrics import say
 from support.outputs import fingerprints
 from support.settings import Common
 
-PLACEHOLDERS = ("proof", "notfound", "not found", "n/a", "nan")
+CELL_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,8}!)|Err:\d+")  # #DIV/0!
+PLACEHOLDER = re.compile(r"(?i:proof|not ?found|n/a|n\.a\.|nan|null|<na>|tbd|todo)|NA|[-–—?]+|=[A-Z]+[\d(].*")
+OTHER_FORM = re.compile(r"""\b(line|format)\b.{0,80}['" ]answer: ?[$<\['"]|<answer>|"####\"""", re.IGNORECASE)
 LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,9})(?:\.0+)?", re.IGNORECASE)
-_GSM8K = re.compile(r"(?=.*[a-z=])((?!####).)+\n#### -?[\d,.]+\s*", re.DOTALL)  # working, then a number
-BOX = re.compile(r"\\boxed|\\fbox")
+_GSM8K = re.compile(r"(?=.*[a-z=])(?:(?!####).)+\n#### -?[\d,.]+\s*", re.DOTALL)  # working, then a number
 Notes = dict[str, list[str]]  # for each reason, the places of the rows that it applies to
 
 
@@ -80,57 +70,39 @@ def to_problem(row: Row, where: str, settings: Common) -> Problem:
     is_worked = _GSM8K.fullmatch(answer) if verified else "####" in answer  # a verifier's gold may be a maze
     if is_worked and isinstance(nested(answer), str) and grading == "math":
         # GSM8K: a solution with <<calculator notes>>, then the answer
-        solution, _, answer = re.sub(r"<<.*?>>", "", answer).rpartition("####")
+        solution, _, answer = re.sub(r"<<[^<>]*>>", "", answer).rpartition("####")
+    elif not verified and "\\boxed" in answer and (gold_fault(answer) or gold_is_text_only(answer, grading)):
+        solution, answer = solution or answer, final_answer(answer) or answer  # it is a worked solution
     if not answer.strip() and not settings.answer_field:
         answer = final_answer(solution) or ""
     written = text_of(row.get("level")).strip()
     level = int(match[1]) if (match := LEVEL.fullmatch(written)) else written or None
-    text, extra = columns.asked_text(row, not verified), columns.extra_fields(row)
+    text, extra = columns.asked_text(row, settings), columns.extra_fields(row)
+    for name, value in ({"problem": text, "answer": answer, "solution": solution} | extra).items():
+        if isinstance(value, str) and len(value) > MAX_TEXT:
+            raise UserError(f"the {name} has {len(value):,} characters, and the limit is {MAX_TEXT:,}")
     answer = answer if verified and "\n" in answer.strip() else answer.strip()  # a drawing keeps its margins
-    return Problem(text, answer, solution.strip(), level, grading, where, extra)
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def check_gold(answer: str, grading: str) -> tuple[str | None, bool]:
-    """Why no response could match this gold, and whether it is matched as text alone."""
-    if grading == "math" and answer.lower() in PLACEHOLDERS:
-        return "the answer is a placeholder such as proof or notfound", False
-    if grading == "math" and answer.startswith('{"') and isinstance(nested(answer), dict):
-        return "the answer is an object, which needs --verifier, or --answer-field to name a part", False
-    fault = gold_fault(answer, grading) if answer else "the answer is empty"
-    return fault, not fault and gold_is_text_only(answer, grading)
+    verifier = settings.verifier if verified else ""
+    return Problem(text, answer, solution.strip(), level, grading, where, extra, verifier=verifier)
 
 
 def source_problems(source: str, settings: Common, detect: bool = False) -> Iterator[tuple[Problem, Row]]:
     """The first `settings.limit` rows, each as a problem and in our layout. `detect`: look for responses."""
     rows = fingerprints.noted(source, read_rows(source, settings.problem_field, settings.answer_field))
-    noted: set[str] = set()
-    verifier = settings.verifier if own_verifier(settings.verifier) else ""
     for number, (where, raw) in enumerate(itertools.islice(rows, settings.limit or None), 1):
         try:
             row = columns.in_our_names(raw, settings)
-            notes = {row[NOTE]} if NOTE in row else set()
-            if columns.drops_turns(raw, settings):
-                notes.add("a system turn or earlier turns are dropped; --system gives all rows a system turn")
             fields = raw | columns.replaced_in(raw) if REPLACED in raw else raw
             held = columns.held_responses(raw, row, settings, detect)
-            for variant in (variants := columns.response_rows(raw, row, settings, detect)):
+            for variant in (variants := columns.response_rows(row, held, settings)):
                 problem = to_problem(variant, where, settings)
-                text = problem.problem
-                if "Answer:" in text and text != raw.get("problem") and not verifier:
-                    text = columns.ANSWER_LINE.sub("", text)
-                if text != problem.problem:
-                    notes.add("the demand for an Answer: line is dropped, since we grade a box")
-                notes.update(columns.doubts_about(text, row, not verifier))
                 own = columns.narrowed(fields, held, variant["response"]) if len(variants) > 1 else {}
-                own = {"problem_id": number} | own if own and not text else own  # these are of one problem
-                problem = replace(problem, problem=text, fields=fields, source=source, raw=raw, copied=own)
-                yield replace(problem, verifier=verifier), variant
+                own = {"problem_id": number} | own if own and not problem.problem else own  # for by_problem
+                if answers_another_turn(held, problem.problem):
+                    variant[SKIP] = "the reply is to a later turn; name the chat with --problem-field"
+                yield replace(problem, fields=fields, source=source, raw=raw, copied=own), variant
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        for note in sorted(notes - noted):
-            say(f"{where}: warning: {note} (said once)")
-        noted |= notes
 
 
 def missing(name: str, problem: Problem, row: Row) -> UserError:
@@ -141,12 +113,11 @@ def missing(name: str, problem: Problem, row: Row) -> UserError:
 
 
 def graded_by(row: Row) -> str:
-    """A row's verifier. Rows of version 0.3.0 do not, but only a verifier gives a score with no box."""
+    """The verifier of a response. Version 0.3.0 did not name it, but only one gives a score to no box."""
     if ":" in (name := str(row.get("graded_by"))):
         return name
-    is_ours = {"tokens", "finished", "correct", "score"} <= row.keys()
-    is_scored = is_ours and isinstance(row["score"], float) and row["score"] > 0
-    return "a verifier" if is_scored and not BOX.search(str(row["response"])) else ""
+    is_scored = columns.is_ours(row) and isinstance(score := row.get("score"), float) and score > 0
+    return "a verifier" if is_scored and not re.search(r"\\boxed|\\fbox", row["response"]) else ""
 
 
 def leaves_boxes_out(solution: str) -> bool:
@@ -155,42 +126,56 @@ def leaves_boxes_out(solution: str) -> bool:
     return not all(box in taken or any(same_answer(box, kept) for kept in taken) for box in boxes(solution))
 
 
+def why_ungradable(problem: Problem, row: Row, settings: Common) -> str | None:
+    """Why the built-in grader's verdicts on this row would mean nothing."""
+    answer, grading = problem.answer, problem.grading
+    if not answer and problem.solution and not boxes(problem.solution):
+        return "no answer, and no box in the solution; if it is the answer, use --answer-field solution"
+    if columns.given_answer(row) is None and leaves_boxes_out(problem.solution):
+        return "the solution has several boxes that differ, and no field gives the answer"
+    if not settings.verifier and OTHER_FORM.search(problem.problem) and "\\boxed" not in problem.problem:
+        return "the problem asks for a form other than a box; give --verifier module:name, or builtin"
+    if grading.startswith(("math", "word")) and PLACEHOLDER.fullmatch(answer):
+        return "the answer is a placeholder such as proof or n/a"
+    if grading == "math" and answer.startswith('{"') and isinstance(nested(answer), dict):
+        return "the answer is an object, which needs --verifier, or --answer-field to name a part"
+    if (len(answer) > 200 or "answer" in answer.lower()) and gold_is_text_only(answer, grading):
+        return "the answer is prose, which no box would match; see --answer-field"
+    return gold_fault(answer, grading) if answer else "the answer is empty"
+
+
 def usable(source: str, settings: Common, need: Sequence[str]) -> tuple[list[Problem], Notes, Notes]:
-    """A source's problems, the rows that were skipped, and those kept with a doubt about their gold."""
+    """A source's problems, the rows that were skipped, and notes on how some of the others were read."""
     graded = "answer" in need and not own_verifier(settings.verifier)
     problems: list[Problem] = []
     skipped: Notes = defaultdict(list)
-    doubts: Notes = defaultdict(list)
+    notes: Notes = defaultdict(list)
     for problem, row in source_problems(source, settings, detect=not {"problem", "answer"} <= set(need)):
-        is_response = "response" in row and "answer" in need  # reported in input order, so never dropped
+        is_response = "response" in row and "answer" in need
         if is_response and not settings.verifier and (name := graded_by(row)):
             advice = "give that --verifier, or --verifier builtin for the built-in grader"
             raise UserError(f"{problem.where}: this response was graded by {name:.200}; {advice}")
         if "problem" in need and not problem.problem.strip():
             raise missing("problem", problem, row)
-        if graded and not problem.answer and (is_response or row.keys().isdisjoint(ANSWERS + SOLUTIONS)):
+        if graded and not problem.answer and row.keys().isdisjoint(ANSWERS + SOLUTIONS):
             raise missing("answer", problem, row)
-        if SKIP in row and not is_response:
-            skipped[row[SKIP]].append(problem.where)
+        why = row.get(SKIP) or (None if is_response else row.get(OUTSIDE))
+        if "answer" in need and CELL_ERROR.fullmatch(problem.answer):
+            why = "the answer is a spreadsheet's error such as #DIV/0!"
+        if why := why or (graded and why_ungradable(problem, row, settings)):
+            skipped[why].append(problem.where)
             continue
-        fault, text_only = check_gold(problem.answer, problem.grading) if graded else (None, False)
-        if fault and not problem.answer and problem.solution and not boxes(problem.solution):
-            fault = "no answer, and no box in the solution; if it is the answer, use --answer-field solution"
-        if fault and not is_response:
-            skipped[fault].append(problem.where)
-            continue
-        if fault or text_only:
-            doubts[fault or "not maths, so matched as text"].append(problem.where)
-        if graded and columns.given_answer(row) is None and leaves_boxes_out(problem.solution):
-            doubts["taken from the last of several boxes that differ"].append(problem.where)
+        is_text = graded and gold_is_text_only(problem.answer, problem.grading)
+        if note := "an answer is not maths, so it is matched as text" if is_text else row.get(NOTE):
+            notes[note].append(problem.where)
         problems.append(problem)
-    return problems, skipped, doubts
+    return problems, skipped, notes
 
 
 def identity(problem: Problem) -> tuple[str, ...]:
     """Equal for two rows with the same problem, and the same response or start of one."""
     texts = [problem.problem or problem.answer, *(problem.extra.get(name, "") for name in VERBATIM)]
-    labels = [str(problem.extra[name]) for name in added_names(problem.extra) if name not in ADDED]
+    labels = [str(problem.extra[name]) for name in statuses(problem.extra)]
     numbers = (label.removeprefix("+").removesuffix(".0") for label in labels)  # +1 is 1, and 0 is none
     return *(text_key(str(text)) for text in texts), *(number for number in numbers if number != "0")
 
@@ -224,7 +209,7 @@ def read_problems(
     pool: list[Problem] = []
     seen: dict[tuple[str, ...], int] = {}
     for number, source in enumerate(sources):
-        problems, skipped, doubts = usable(source, settings, need)
+        problems, skipped, notes = usable(source, settings, need)
         if not problems:
             within = f" within --limit {settings.limit}" if settings.limit else ""
             detail = f"usable rows{within}: {counted(skipped, source)}" if skipped else "rows"
@@ -233,7 +218,7 @@ def read_problems(
             problems = unseen(problems, seen, number, skipped)
         if count := sum(map(len, skipped.values())):
             say(f"{source}: skipped {count} of {count + len(problems)} rows: {counted(skipped, source)}")
-        if doubts:
-            say(f"{source}: warning about gold answers: {counted(doubts, source)}")
+        if notes:
+            say(f"{source}: {counted(notes, source)}")
         pool += problems
     return pool

@@ -3,16 +3,21 @@
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 
-from support.data.fields import ANSWERS, KNOWN, VERBATIM, Row, field_name
+from support.data.fields import ANSWERS, KNOWN, MAX_LINE, VERBATIM, Row, field_name
 from support.errors import UserError
 from support.metrics import say
 
 HEAD = 50  # lines in which to look for the header
 LOCAL_NUMBER = re.compile(r"[-+]?(\d[\d.\s]*,\d+|[1-9]\d{0,2}(\.\d{3})+)")  # 2,5 and 1.234
-DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(\d\d?|\d{4,})")
-_BRACKETED = re.compile(r"\(\d+(\.\d+)?\)")  # how the accounting format shows a negative number
+DECIMAL_COMMA = r"[-+−]?[$€£]?(\d[\d.\s]*,(\d\d?|\d{4,})|0,\d+)(\s?[%€£°]|\s[a-zA-Z]+)?"  # or a list of two
+AMOUNT = r"[$€£]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?%?"
+AMBIGUOUS = re.compile(rf"{DECIMAL_COMMA}|[$€£]?\s*\({AMOUNT}\)|{AMOUNT}-")  # (7) and 7- are -7 in accounts
+TOTAL = re.compile(r"(grand |sub-? ?)?(totals?|totale|sum|summe|gesamt|average|mean|итого|合计|合計):?", re.I)
+FIGURE = re.compile(r"[-−($€£]*\d[\d.,\s]*[)%€]?")
+UNIT = re.compile(r"|[(\[]\D{1,30}[)\]]|[^\s\d?]{1,12}( [^\s\d?]{1,12}|[23])?")  # (in words), kg, m^2
 MONTHS = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 REWRITTEN = re.compile(rf"-?\d[.,]\d{{5}}E\+\d\d|\d\d?-{MONTHS}|{MONTHS}-\d\d")  # 1/2 is saved as 2-Jan
 
@@ -32,7 +37,7 @@ def find_header(head: list[str], known: set[str]) -> tuple[int, str]:
 
 def records(lines: Iterator[str], name: str, known: set[str]) -> Iterator[tuple[str, list[str], str]]:
     """The header and each row below it that is not blank, with its place and the delimiter."""
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(MAX_LINE)
     if not (head := list(itertools.islice(lines, HEAD))):
         return
     above, delimiter = find_header(head, known)
@@ -51,10 +56,10 @@ def records(lines: Iterator[str], name: str, known: set[str]) -> Iterator[tuple[
 
 
 def check_answer(cell: str, delimiter: str, where: str) -> None:
-    if delimiter == ";" and LOCAL_NUMBER.fullmatch(cell):
+    if AMBIGUOUS.fullmatch(cell) or (delimiter == ";" and LOCAL_NUMBER.fullmatch(cell)):
         raise UserError(
-            f"{where}: the answer {cell} is ambiguous in a file with semicolons, where a comma or a point "
-            "may mark decimals or thousands; write it as LaTeX, such as $2.5$, $1234$ or $2, 5$"
+            f"{where}: the answer {cell} is ambiguous, as spreadsheets write decimals, thousands and minus "
+            "signs in many ways; write it as 2.5, 1234 or -7, or as LaTeX between $ signs, such as $2, 5$"
         )
     if REWRITTEN.fullmatch(cell):
         raise UserError(
@@ -63,10 +68,15 @@ def check_answer(cell: str, delimiter: str, where: str) -> None:
         )
 
 
-def _doubt(cell: str, delimiter: str) -> str:
-    if delimiter == "\t" and DECIMAL_COMMA.fullmatch(cell):
-        return "is a list; write decimals with a point"
-    return "is positive; write negative ones with a minus sign" if _BRACKETED.fullmatch(cell) else ""
+def is_total(cells: list[str]) -> bool:
+    label, *figures = filter(None, map(str.strip, cells))
+    return bool(TOTAL.fullmatch(label)) and all(map(FIGURE.fullmatch, figures))
+
+
+def is_units(cells: list[str], below: list[str]) -> bool:
+    """A word or two in each cell, one of them above a number."""
+    pairs = [(cell.strip(), FIGURE.fullmatch(under)) for cell, under in zip(cells, below, strict=False)]
+    return any(map(all, pairs)) and all(UNIT.fullmatch(cell) for cell, _ in pairs)
 
 
 def table_rows(
@@ -76,12 +86,16 @@ def table_rows(
     rows = records(lines, name, KNOWN | {field_name(problem_field), field_name(answer_field)})
     where, header, _ = next(rows, ("", [], ""))
     names = [field_name(cell) for cell in header]
-    if twice := [column for column in names if column and names.count(column) > 1]:
+    if twice := [column for column, count in Counter(names).items() if column and count > 1]:
         raise UserError(f"{where}: the header has two columns named {twice[0]}")
     answers = [field_name(answer_field)] if answer_field else ANSWERS
-    warned: set[str] = set()
-    for where, cells, delimiter in rows:
+    top = list(itertools.islice(rows, 2))
+    units = top[0][1] if len(top) == 2 and is_units(top[0][1], top[1][1]) else None
+    for where, cells, delimiter in itertools.chain(top, rows):
         if cells == header:  # files joined end to end
+            continue
+        if cells is units or is_total(cells):
+            say(f"{where}: skipped as a row of {'units' if cells is units else 'totals'}")
             continue
         if len(cells) != len(names):
             advice = f"put quotes around a cell that holds {delimiter!r} or a line break"
@@ -90,9 +104,6 @@ def table_rows(
         for column, cell in zip(names, cells, strict=True):
             if column in answers:
                 check_answer(cell.strip(), delimiter, where)
-                if (doubt := _doubt(cell, delimiter)) and doubt not in warned:
-                    warned.add(doubt)
-                    say(f"{where}: warning: an answer such as {cell} {doubt}")
             if column in (*VERBATIM, "query"):
                 row[column] = cell
             elif column:

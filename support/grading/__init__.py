@@ -9,7 +9,7 @@ limits   what is too large      labels, structured: the other rules
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Literal
 
@@ -117,6 +117,7 @@ def gold_fault(answer: Gold, grading: str = "math") -> str | None:
     return None
 
 
+@lru_cache(maxsize=1 << 16)
 def gold_is_text_only(answer: Gold, grading: str = "math") -> bool:
     """Is this a gold that the maths rule cannot read, so that only its own text will match it?"""
     return grading.startswith("math") and not gold_fault(answer, grading) and not is_maths(str(answer))

@@ -31,11 +31,6 @@ CURVE = {"y", "f(x)"}
 WORTH = {("percent",): sympy.Rational(1, 100), ("degree",): DEGREE}  # as a plain number
 
 
-def is_readable(text: str) -> bool:
-    with LOCK:
-        return reading_of_gold(text) is not None
-
-
 def same_reading(candidate: str, gold: str, tolerance: Fraction) -> bool:
     """Of tidy texts. Raises if the candidate is unreadable or over a limit."""
     with LOCK:

@@ -50,9 +50,11 @@ def is_maths(gold: str) -> bool:
     gold = gold if NUMERAL.fullmatch(gold) else join_thousands(split_domain(tidy(gold))[0])
     if NUMERAL.fullmatch(gold) or CLOCK.fullmatch(phrase(gold)) or base_of(gold):
         return True
-    from support.grading.compare import is_readable
+    from support.grading.compare import reading_of_gold
+    from support.grading.values import LOCK
 
-    return is_readable(gold)
+    with LOCK:
+        return reading_of_gold(gold) is not None
 
 
 def is_rounded(gold: str) -> bool:

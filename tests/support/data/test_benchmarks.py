@@ -19,7 +19,7 @@ FILES = {
     "gsm8k/test.jsonl": (1319, "18", "math"),
     "gsm8k/train.jsonl": (4000, "72", "math"),
     "math500/test.jsonl": (500, r"\left( 3, \frac{\pi}{2} \right)", "math"),
-    "math_train/train.jsonl": (3499, "0", "math"),
+    "math_train/train.jsonl": (3495, "0", "math"),  # one gold is empty, and four solutions box several
     "olympiadbench/test.jsonl": (675, "2", "math"),
     "amc23/test.jsonl": (40, "27", "math"),
     "aime24/test.jsonl": (30, "204", "math"),

@@ -14,8 +14,8 @@ import pyarrow.parquet
 import pytest
 from huggingface_hub import constants
 
-from support.data import sources
-from support.data.fields import text_of
+from support.data import formats, sources
+from support.data.fields import nested, text_of
 from support.data.formats import data_name, read_rows
 from support.errors import UserError
 from tests.fixtures.tiny import write_jsonl
@@ -142,17 +142,49 @@ def test_cells_may_be_long_or_empty_and_a_response_keeps_its_spaces(read):
     assert read("a.csv", table([row | {"level": ""} for row in rows])) == [r | {"level": None} for r in rows]
 
 
-def test_a_number_in_accounting_brackets_is_warned_of_once(read, capsys):
-    rows = read("a.csv", 'problem,answer\np,"(1,2)"\nq,(7)\nr,(2.5)\n')
-    assert [row["answer"] for row in rows] == ["(1,2)", "(7)", "(2.5)"]
-    (said,) = capsys.readouterr().err.splitlines()
-    assert "line 3: warning: an answer such as (7) is positive" in said
+@pytest.mark.parametrize("delimiter", ",\t;")
+def test_a_number_that_could_mean_two_things_is_refused(read, delimiter):
+    for cell in ("(7)", "($1,234.50)", "(2.5%)", "7-", "2,5", "−2,50", "0,125", "1.234,5", "2,5 kg", "2,5%"):
+        with pytest.raises(UserError, match="line 2: the answer .* is ambiguous"):
+            read("a.csv", table([{"problem": "q", "answer": cell}], delimiter))
+    rows = [{"problem": "q", "answer": cell} for cell in ("(1,2)", "2, 5", "$2,5$", "1,2,3", "-7", "(A)")]
+    assert read("a.csv", table(rows, delimiter)) == rows
 
 
-def test_a_comma_between_digits_in_a_tsv_is_warned_of_once(read, capsys):
-    assert read("a.tsv", "problem\tanswer\na\t1,000\nb\t2,5\nc\t3,5\n")[1]["answer"] == "2,5"
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "a.tsv, line 3: warning" in line
+@pytest.mark.parametrize("units", [",,kg", "-,(in words),[m/s]", "no.,text,whole number"])
+@pytest.mark.parametrize("total", [",Total,3", "Grand total:,,3", ',SUM,"1,003"'])
+def test_rows_of_units_and_totals_are_skipped_with_a_note(read, capsys, units, total):
+    found = read("a.csv", f"id,problem,answer\n{units}\n1,q,1\n2,sum,mus\n{total}\n")
+    assert [row["answer"] for row in found] == ["1", "mus"]
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.endswith("line 2: skipped as a row of units") and second.endswith(
+        "line 5: skipped as a row of totals"
+    )
+
+
+@pytest.mark.parametrize("rows", ["cat,tac\ndog,god", "Name the capital of Peru.,Lima\n1+1,2", "q,1\nr,2"])
+def test_a_short_first_problem_is_no_row_of_units(read, rows):
+    assert len(read("a.csv", f"problem,answer\n{rows}\n")) == 2
+
+
+def test_a_long_line_is_refused_without_being_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_LINE", 1000)
+    stream = io.BufferedReader(io.BytesIO(b'{"a": 1}\n{"a": "' + b"x" * 1_000_000))
+    stream.close = lambda: None
+    with pytest.raises(UserError, match="a.jsonl, line 2: a line may have at most 1,000 characters"):
+        list(formats.stream_rows(stream, "a.jsonl", ()))
+    assert stream.tell() < 50_000
+    (path := tmp_path / "a.json").write_text(json.dumps(ROWS * 100))  # an array on one line is many rows
+    assert len(list(read_rows(str(path)))) == 200
+
+
+@pytest.mark.parametrize("depth", [100, 600, 5000])
+def test_nesting_has_a_limit(read, depth):
+    assert len(read("a.jsonl", '{"a": ' + "[" * 99 + "]" * 99 + "}")) == 1
+    text = "[" * depth + "]" * depth
+    with pytest.raises(UserError, match="line 2: lists and objects are nested more than 100 deep"):
+        read("a.jsonl", f'{{"a": 1}}\n{{"a": {text}}}\n')
+    assert nested(f"[{text}]") == f"[{text}]"  # in a cell, it stays text
 
 
 @pytest.mark.parametrize(
@@ -176,7 +208,7 @@ def test_a_comma_between_digits_in_a_tsv_is_warned_of_once(read, capsys):
         ("a.json", '[\n{"a": 1},\n{"a": }\n]', r"not valid JSON.*\(line 3\)"),
         ("a.json", '[{"a": 1}, 2]', "row 2: expected a JSON object"),
         ("a.json", '{"train": [{"a": 1}], "test": [{"a": 1}]}', r"several arrays \(train, test\)"),
-        pytest.param("a.json", "[" * 100_000, "not valid JSON", id="deep"),
+        pytest.param("a.json", "[" * 100_000, "nested more than", id="deep"),
         pytest.param("a.jsonl.gz", gzip.compress(jsonl().encode())[:-12], "damaged", id="cut gzip"),
         ("a.parquet", b"PAR1 and no more", "not a readable Parquet file"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

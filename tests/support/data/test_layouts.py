@@ -72,7 +72,8 @@ def test_demonstrations(read, row, capsys):
         ({"prompt": chat("q"), "label": 4}, Problem("q", "4")),
         ({"problem": "q", "solution": r"\boxed{4}", "label": 1}, Problem("q", "4", r"\boxed{4}")),
         ([*chat("q"), {"role": "assistant", "ground_truth": {"value": "4"}}], Problem("q", "4")),
-        ({"question": "q", "instruction": "Be brief.", "answer": 4}, Problem("q", "4")),
+        ({"question": "q", "instruction": "Solve: q", "answer": 4}, Problem("q", "4")),
+        ({"problem": "q", "answer": r"We add. So \boxed{4}."}, Problem("q", "4", r"We add. So \boxed{4}.")),
         ({"problem": "q", "answer": [1, 2.0], "solution": ["s", "t"]}, Problem("q", "1, 2", "s")),
         ({"problem": "q", "answer": '["4"]'}, Problem("q", "4")),
         ({"problem": "q", "answer": "[1, 2]"}, Problem("q", "[1, 2]")),
@@ -128,14 +129,23 @@ def test_a_guess_is_refused(read, row, words):
 def test_a_solution_with_several_boxes(read, capsys):
     solutions = [r"\boxed{1} or \boxed{3}", r"\boxed{1-b}, or \boxed{-b+1}", r"\boxed{3}. Or \boxed{-3}"]
     found = read(*({"problem": "q", "solution": solution} for solution in solutions))
-    assert [problem.answer for problem in found] == ["1, 3", "1-b", "-3"]
-    assert "several boxes that differ (1, first at line 3)" in capsys.readouterr().err
+    assert [problem.answer for problem in found] == ["1, 3", "1-b"]
+    assert "skipped 1 of 3 rows: the solution has several boxes that differ" in capsys.readouterr().err
 
 
-def test_placeholders_are_skipped_and_counted(read, capsys):
-    rows = [{"problem": "q", "answer": answer} for answer in ("proof", "NotFound", "none", "4")]
-    assert [problem.answer for problem in read(*rows)] == ["none", "4"]
-    assert "skipped 2 of 4 rows: the answer is a placeholder" in capsys.readouterr().err
+@pytest.mark.parametrize("use, response", [("problems", {}), ("responses", {"response": "r"})])
+def test_golds_that_are_no_answers_are_skipped_and_counted(read, capsys, use, response):
+    bad = ["proof", "NotFound", "NaN", "n/a", "NA", "-", "#DIV/0!", "#N/A", "#NAME?", "=A1*2", "", None]
+    bad += [r"\frac{1", "The answer is 4.", "First we add the two numbers. " * 8]
+    good = ["none", "Na", "4", "October 30"]
+    found = read(*({"problem": "q", "answer": answer} | response for answer in bad + good), use=use)
+    assert [problem.answer for problem in found] == good
+    assert f"skipped {len(bad)} of {len(bad + good)} rows" in capsys.readouterr().err
+
+
+def test_a_verifier_gets_any_gold_but_a_spreadsheets_error(read):
+    found = read(*({"problem": "q", "answer": gold} for gold in ("-", "#REF!", "NaN")), verifier="mine:check")
+    assert [problem.answer for problem in found] == ["-", "NaN"]
 
 
 def test_our_own_fields_stay_text(read):
@@ -159,18 +169,59 @@ def test_which_field_is_the_response(read):
         read({"messages": [*chat("q", "r"), {"role": "tool", "content": "4"}]}, use="demonstrations")
 
 
+def system(text):
+    return [{"role": "system", "content": text}]
+
+
 @pytest.mark.parametrize(
-    "row",
+    "row, text",
     [
-        {"prompt": [{"role": "system", "content": "s"}, *chat("q")], "reward_model": {"ground_truth": 4}},
-        {"messages": chat("p", "r", "q"), "answer": 4},
-        {"question": "q", "system": "s", "answer": 4},
+        (
+            {"prompt": system("x is 2.") + chat("x+x?"), "reward_model": {"ground_truth": 4}},
+            "x is 2.\n\nx+x?",
+        ),
+        ({"messages": chat("x is 2.", "OK.", "x+x?")}, "User: x is 2.\n\nAssistant: OK.\n\nUser: x+x?"),
+        ({"messages": system("You are a helpful assistant.") + chat("x+x?")}, "x+x?"),
+        ({"question": "x+x?", "system": "x is 2."}, "x is 2.\n\nx+x?"),
+        ({"instruction": "x+x?", "history": [["x is 2.", "OK."]]}, "x is 2.\nOK.\n\nx+x?"),
+        ({"problem": "x+x?", "context": "x is 2."}, "x is 2.\n\nx+x?"),
+        ({"problem": "x is 2. x+x?", "context": "x is 2."}, "x is 2. x+x?"),
+        ({"question": "x+y?", "context": ["x is 1.", "y is 3."]}, "x is 1.\ny is 3.\n\nx+y?"),
+        ({"question": "3.7?", "instruction": "Round it."}, "Round it.\n3.7?"),
+        ({"input": "2", "instruction": "Add 2 to it."}, "Add 2 to it.\n2"),
+        ({"prompt": "Add these.", "input": "3 1"}, "Add these.\n3 1"),
+        ({"problem": "x+x?", "input": "Solve this: x+x? Be brief."}, "x+x?"),
+        ({"body": "y is x.", "question": "x+y?", "context": "x is 2."}, "x is 2.\n\ny is x. x+y?"),
+        ({"problem": "x+x?", "body": "x is 2.", "question": "x+x?"}, "x is 2. x+x?"),
+        ({"problem": "x is 2. x+x? Add.", "body": "x is 2.", "question": "x+x?"}, "x is 2. x+x? Add."),
     ],
 )
-def test_dropped_turns_are_reported_once(read, row, capsys):
-    assert read({"problem": "q", "answer": 4}, row, row) == [Problem("q", "4")] * 3
-    (said,) = capsys.readouterr().err.splitlines()
-    assert "line 2: warning: a system turn or earlier turns are dropped" in said
+def test_the_model_sees_all_that_a_question_rests_on(read, row, text, capsys):
+    (found,) = read(row | {"answer": 4})
+    assert found == Problem(text, "4")
+    assert read(found.row()) == [found] and not capsys.readouterr().err
+
+
+def test_a_system_turn_that_the_flag_gives_is_not_repeated(read):
+    assert read({"prompt": system("s") + chat("q"), "answer": 4}, system="s") == [Problem("q", "4")]
+
+
+@pytest.mark.parametrize(
+    "layout", [{"body": "b", "question": "r"}, {"code": "c", "input": "1", "output": "2"}]
+)
+def test_a_layout_never_replaces_a_rows_own_problem(read, layout):
+    row = {"problem": "Add 3 and 1.", "answer": 4} | layout
+    with pytest.raises(UserError, match="line 1: its problem and its other fields differ.*--problem-field"):
+        read(row)
+    assert read(row, problem_field="problem") == [Problem("Add 3 and 1.", "4")]
+
+
+def test_a_reply_to_a_later_turn_is_not_taught_as_the_reply_to_the_first(read):
+    row = {"prompt": "1+1?", "messages": chat("1+1?", "It is 2.", "Twice that?", "4")}
+    with pytest.raises(UserError, match="the reply is to a later turn"):
+        read(row, use="demonstrations")
+    (found,) = read(row, use="demonstrations", problem_field="messages")
+    assert found.problem.endswith("It is 2.\n\nUser: Twice that?") and found.extra == {"response": "4"}
 
 
 def test_a_demand_for_an_answer_line_goes_unless_a_verifier_may_want_it(read):
@@ -181,7 +232,7 @@ def test_a_demand_for_an_answer_line_goes_unless_a_verifier_may_want_it(read):
     assert read({"prompt": text, "answer": 4})[0].problem == "q"
     assert read({"prompt": text, "answer": 4}, verifier="mine:check")[0].problem == text
     text = 'What is 2+2? Put it on a line after "Answer:".\nBe brief.'
-    assert read({"prompt": text, "answer": 4})[0].problem == text
+    assert read({"prompt": text, "answer": 4}, verifier="builtin")[0].problem == text
 
 
 def test_a_verifier_gets_objects_and_lists_as_json(read):
@@ -227,8 +278,10 @@ def test_an_answer_that_is_one_options_letter_and_anothers_text(read, capsys):
     ]
     assert read({"question": "q", "options": ["a", "an"], "answer": "a"})[0].answer == "A"
     assert not capsys.readouterr().err
-    assert read({"question": "q", "options": ["O", "A"], "answer": "A"})[0].answer == "A"
-    assert "A is read as a letter" in capsys.readouterr().err
+    row = {"question": "q", "options": ["O", "A"], "answer": "A"}
+    found = read(row, row | {"answer": "(A)"}, row | {"answer_index": 0})
+    assert [problem.answer for problem in found] == ["(A)", "A"]
+    assert "skipped 1 of 3 rows: the answer is one option's letter" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [{}, {"choices": [5, 0, 7]}])
@@ -248,22 +301,33 @@ def test_a_question_keeps_its_instruction_and_its_passage(read, row, before, opt
     assert read(found.row()) == [found] and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "row, words",
-    [
-        ({"problem": "q", "passage": "Text."}, "field passage is not shown"),
-        ({"question": "q", "context": ["One.", "Two."]}, "field context is not shown"),
-        ({"question": "q", "instruction": "Round it.", "choices": [1, 2]}, "field instruction is not shown"),
-        ({"prompt": "q", "input": "3 5"}, "field input is not shown"),
-        ({"problem": "q", "response": "r", "reasoning_content": "So."}, "field reasoning_content is not"),
-        ({"prompt": "End with a line such as 'ANSWER: $LETTER', A or B.\n\nq"}, "a form of its own"),
-        ({"problem": "q Reply in <answer></answer> tags."}, "a form of its own"),
-    ],
-)
-def test_what_is_left_out_or_asked_in_vain_is_reported_once(read, row, words, capsys):
-    read(row | {"answer": "A"}, row | {"answer": "B"})
-    (said,) = capsys.readouterr().err.splitlines()
-    assert "line 1: warning: " in said and words in said
+@pytest.mark.parametrize("text", ["End with a line such as 'ANSWER: $LETTER'.\n\nq", "q Use <answer> tags."])
+def test_a_problem_that_asks_for_another_form_needs_a_choice_of_grader(read, text):
+    row = {"prompt": text, "answer": "A"}
+    with pytest.raises(UserError, match="asks for a form other than a box; give --verifier"):
+        read(row)
+    assert read(row, verifier="builtin") == read(row, verifier="mine:check") == [Problem(text, "A")]
+
+
+@pytest.mark.parametrize("name", ["problem", "answer", "solution", "response", "prefix"])
+def test_a_text_has_a_limit(read, name):
+    row = {"problem": "q", "answer": "4"}
+    with pytest.raises(UserError, match=f"line 2: the {name} has 2,000,001 characters"):
+        read(row, row | {name: "x" * 2_000_001})
+
+
+def test_a_response_may_be_a_message(read):
+    message = {"role": "assistant", "content": "r"}
+    for held in (message, [message], [[message], "r"]):
+        assert {p.extra["response"] for p in read({"answer": 4, "response": held}, use="responses")} == {"r"}
+    with pytest.raises(UserError, match="--response-field; it is among text, id"):
+        read({"answer": 4, "response": {"text": "r", "id": 1}}, use="responses")
+
+
+def test_a_column_of_reasoning_joins_its_own_response_only(read):
+    (found,) = read({"problem": "q", "answer": 4, "response": "r", "reasoning_content": "Because."})
+    assert found.extra == {"response": THOUGHT}
+    assert read(Response(found, "s", True, False).row())[0].extra["response"] == "s"
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
@@ -301,10 +365,6 @@ def test_a_list_of_responses_is_not_repeated_in_each_of_its_rows(read, field):
     assert [[text for text in texts if text in json.dumps(row)] for row in written] == [[t] for t in texts]
     again = read(*written, use="responses", response_field=field)
     assert [(p.extra["response"], p.fields["id"]) for p in again] == [(text, 7) for text in texts]
-
-
-def test_nan_as_text_is_no_answer(read):
-    assert read({"problem": "p", "answer": "NaN"}, {"problem": "q", "answer": "4"}) == [Problem("q", "4")]
 
 
 def test_a_status_goes_with_a_prefix_and_is_otherwise_the_users_column(read):
