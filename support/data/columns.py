@@ -1,6 +1,7 @@
 """Which columns of a row hold its problem, answer and responses, and how the others travel with it."""
 
 import json
+import re
 from typing import Any
 
 from support.data import fields
@@ -59,8 +60,8 @@ def extra_fields(row: Row) -> Row:
             continue
         if name.endswith("_ids"):
             value = nested(value)
-        elif isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
-            value = int(value)
+        elif name not in fields.VERBATIM and re.fullmatch(r"-?\d{1,15}\.0", str(value)):
+            value = int(float(value))  # as pandas writes a column with gaps
         extra[name] = text_of(value) if isinstance(value, str) else value
     return extra
 

@@ -181,6 +181,8 @@ def stream_rows(stream: Any, name: str, fields: Sequence[str]) -> Rows:
         opening, lines = "".join(head).lstrip(), itertools.chain(head, lines)
         if opening.startswith("version https://git-lfs"):
             raise UserError(f"{name} is a Git LFS pointer; fetch the file itself with git lfs pull")
+        if opening.startswith("```"):
+            raise UserError(f"{name} is inside a Markdown fence; delete the two lines with ```")
         is_json = re.match(r"\{|\[\s*([{\]]|$)", opening) or re.search(r"\.(nd)?jsonl?(\.gz)?$", name.lower())
         yield from json_rows(lines, name) if is_json else table_rows(lines, name, *fields)
 

@@ -21,7 +21,10 @@ from support.outputs import fingerprints
 from support.settings import Common
 
 CELL_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]{3,8}!)|Err:\d+")  # #DIV/0!
-PLACEHOLDER = re.compile(r"(?i:proof|not ?found|n/a|n\.a\.|nan|null|<na>|tbd|todo)|NA|[-–—?]+|=[A-Z]+[\d(].*")
+PLACEHOLDER = re.compile(
+    r"(?i:proof|not ?found|n/a|n\.a\.|nan|-?inf|null|<na>|tbd|todo)|NA|[-–—?]+|=[A-Z]+[\d(].*"
+)
+PROSE = re.compile(r"\b(answer|about|around|roughly|approx\w*|circa|ca)\b", re.IGNORECASE)
 OTHER_FORM = re.compile(r"""\b(line|format)\b.{0,80}['" ]answer: ?[$<\['"]|<answer>|"####\"""", re.IGNORECASE)
 LEVEL = re.compile(r"(?:level\s*)?(-?\d{1,9})(?:\.0+)?", re.IGNORECASE)
 _GSM8K = re.compile(r"(?=.*[a-z=])(?:(?!####).)+\n#### -?[\d,.]+\s*", re.DOTALL)  # working, then a number
@@ -139,7 +142,7 @@ def why_ungradable(problem: Problem, row: Row, settings: Common) -> str | None:
         return "the answer is a placeholder such as proof or n/a"
     if grading == "math" and answer.startswith('{"') and isinstance(nested(answer), dict):
         return "the answer is an object, which needs --verifier, or --answer-field to name a part"
-    if (len(answer) > 200 or "answer" in answer.lower()) and gold_is_text_only(answer, grading):
+    if (len(answer) > 200 or PROSE.search(answer)) and gold_is_text_only(answer, grading):
         return "the answer is prose, which no box would match; see --answer-field"
     return gold_fault(answer, grading) if answer else "the answer is empty"
 

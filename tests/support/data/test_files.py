@@ -222,6 +222,7 @@ def test_nesting_has_a_limit(read, depth):
         ("a.json", '{"question": ["q", "r"], "answer": [1, 2]}', "by its columns"),
         ("a.json", '{"0": {"problem": "q", "answer": 1}}', "or its index"),
         ("a.json", '{"columns": ["problem"], "index": [0], "data": [["q"]]}', "by its columns"),
+        ("a.csv", "```csv\nproblem,answer\nq,1\n```\n", "Markdown fence"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )

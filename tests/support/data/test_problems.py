@@ -133,7 +133,7 @@ def test_in_a_table_empty_cells_are_absent_and_lists_are_json(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(
         "Problem,Answer,Level,Grading,Response,Finished,Tokens,Response IDs\n"
-        'q,"[1, 2]",3,,a,FALSE,2,"[4, 5]"\n'
+        'q,"[1, 2]",3,,a,FALSE,2.0,"[4, 5]"\n'
         "r,0,,,,,,\n"
     )
     assert [ungraded(problem).graded(checker()) for problem in read_problems([str(path)], Common())] == [
