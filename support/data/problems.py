@@ -160,7 +160,7 @@ def usable(source: str, settings: Common, need: Sequence[str]) -> tuple[list[Pro
             raise UserError(f"{problem.where}: this response was graded by {name:.200}; {advice}")
         if "problem" in need and not problem.problem.strip():
             raise missing("problem", problem, row)
-        if graded and not problem.answer and row.keys().isdisjoint(ANSWERS + SOLUTIONS):
+        if graded and not problem.answer and (is_response or row.keys().isdisjoint(ANSWERS + SOLUTIONS)):
             raise missing("answer", problem, row)
         why = row.get(SKIP) or (None if is_response else row.get(OUTSIDE))
         if "answer" in need and CELL_ERROR.fullmatch(problem.answer):
