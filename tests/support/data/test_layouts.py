@@ -135,21 +135,7 @@ def test_a_solution_with_several_boxes(read, capsys):
 
 @pytest.mark.parametrize("use, response", [("problems", {}), ("responses", {"response": "r"})])
 def test_golds_that_are_no_answers_are_skipped_and_counted(read, capsys, use, response):
-    bad = [
-        "proof",
-        "NotFound",
-        "NaN",
-        "n/a",
-        "NA",
-        "inf",
-        "-",
-        "#DIV/0!",
-        "#N/A",
-        "#NAME?",
-        "=A1*2",
-        "",
-        None,
-    ]
+    bad = ["proof", "NotFound", "NaN", "n/a", "NA", "inf", "-", "#DIV/0!", "#N/A", "#NAME?", "=A1*2"]
     bad += [r"\frac{1", "The answer is 4.", "about 4", "First we add the two numbers. " * 8]
     good = ["none", "Na", "4", "October 30"]
     found = read(*({"problem": "q", "answer": answer} | response for answer in bad + good), use=use)

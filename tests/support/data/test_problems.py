@@ -62,6 +62,7 @@ def test_named_fields_beat_detected_ones(read):
         ({"text": "q", "answer": "1"}, "no problem among the fields text, answer; see --problem-field"),
         ({"problem": "q", "result": "1"}, "no answer among the fields problem, result; see --answer-field"),
         ({"problem": " ", "answer": "1"}, "the problem is empty"),
+        ({"problem": "q", "answer": "", "response": r"\boxed{1}"}, "the answer is empty"),
         ({"problem": {"a": 1}, "answer": "1"}, "expected text or a number"),
         ({"problem": "q", "answer": "1", "Answer": "2"}, "two fields are named answer"),
         ({"problem": "q", "answer": "1", "grading": "maths"}, "unknown grading 'maths'; did you mean math"),
