@@ -33,6 +33,11 @@ Agent = Callable[[Sequence[Request], int], list[list[str | None]]]
 Ranker = Callable[[Sequence[tuple[str, str]]], list[float]]  # (problem, solution) pairs -> scores
 
 
+def defused(text: str) -> str:
+    """Spell <|name|> as <| name |>, which neither a server nor format tuning takes for a control token."""
+    return re.sub(r"<\|(\w+)\|>", r"<| \1 |>", text)
+
+
 def holder(load: Callable[[], A], in_turn: bool) -> Callable[[], A]:
     """A function that returns the model. With `in_turn`, each call loads it again, so it is not kept."""
     get = load if in_turn else functools.cache(load)
@@ -73,11 +78,9 @@ def served_agent(server: client.Server, settings: sample.Sampling) -> Agent:
 
     def reply(requests: Sequence[Request], count: int) -> list[list[str | None]]:
         texts = [template.replace(coat.PLACE, r.text) if r.is_problem else r.text for r in requests]
-        # A server would read <|im_end|> in a message as that token.
-        texts = [re.sub(r"<\|(\w+)\|>", r"<| \1 |>", text) for text in texts]
         # Each reply needs its own call, because not every server takes the parameter `n`.
         calls = [
-            (text, (settings.seed, *r.seed, n))
+            (defused(text), (settings.seed, *r.seed, n))
             for text, r in zip(texts, requests, strict=True)
             for n in range(count)
         ]

@@ -1,7 +1,7 @@
 """The critic of synth.py: it says why work is right, or where it first goes wrong and what to try instead.
 
-A critic is a language model, our arithmetic rule, or the user's function. It sees the reference (the
-correct answer and solution). The policy will imitate its words, so they must not reveal the reference.
+A critic is the verifier, a language model, our arithmetic rule, or the user's function. It sees the
+reference (the right answer and solution). The policy will imitate its words, so they must not reveal that.
 """
 
 import re
@@ -11,9 +11,8 @@ from typing import Any
 
 from agents import Agent, Request
 from support.errors import UserError
-from support.grading import boxes
 from support.plugins import load_function
-from support.synthesis import arithmetic, instructions
+from support.synthesis import arithmetic, instructions, leaks
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Case:
     steps: tuple[str, ...]  # the steps to review
     sound: bool  # true if they led to the right answer: verify them. If false, find the first mistake
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # as the data file has it
+    reason: str = ""  # what the verifier said of the steps, if anything
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,19 @@ def _with_reply(verdict: Verdict, reply: str) -> Verdict:
     return verdict
 
 
+# The verifier as the critic
+
+RETRY = "Try again."
+
+
+def by_verifier(cases: Sequence[Case], seeds: Sequence[Sequence[int]]) -> list[Verdict]:
+    """The verifier's reason is the reflection. Without one, the reflection is the bare verdict."""
+    return [Review(c.reason.strip() or ("Yes." if c.sound else "No."), RETRY, len(c.steps)) for c in cases]
+
+
 # A language model as the critic
 
 _DEFAULT = instructions.DEFAULT["critic"]  # the texts are in recipes/synthesis/instructions.toml
-TELLS = re.compile(
-    r"\b(?:the|my|these|those) notes\b|\bground[- ]truth\b|\banswer key\b"
-    r"|\b(?:reference|gold|official|provided|given|model|expected) (?:solution|answer)"
-    r"|\b(?:solution|answer) (?:provided|given)\b|\b(?:the|per) reference\b(?! (?:angle|point|frame|line))",
-    re.IGNORECASE,
-)
-NUMBER_WORDS = "zero one two|twice|half|double three|triple four five six seven eight nine ten eleven twelve"
 
 
 def critic_prompt(case: Case, texts: dict[str, str] = _DEFAULT) -> str:
@@ -73,30 +76,10 @@ def critic_prompt(case: Case, texts: dict[str, str] = _DEFAULT) -> str:
     return instructions.fill(text, count=len(case.steps), **values)
 
 
-def one_spelling(text: str) -> str:
-    """Write numbers in one way: 1,200.00 as 1200, \\frac{1}{2} as 1/2, and (1, 2) as (1,2)."""
-    text = re.sub(r"\\[dt]?frac\{(\w+)\}\{(\w+)\}", r"\1/\2", text)
-    return re.sub(r"\\?\$|(?<=\d),(?=\d{3})|(?<=\d)\.0+(?!\d)|(?<=,) +", "", text)
-
-
 def gives_away(review: Review, case: Case) -> bool:
     """Does the review mention the reference, or state an answer that the work has not yet reached?"""
-    said = one_spelling(f"{review.remark} {review.hint}")
-    seen = one_spelling(" ".join([case.problem, *case.earlier, *case.steps[: review.bad_step or None]]))
-    if TELLS.search(said) or set(boxes(said)) - set(boxes(seen)):
-        return True
-    if not (answer := one_spelling(case.answer).strip()):  # a task with a verifier may have no answer
-        return False
-    whole = rf"{re.escape(answer)}(?!\w|\.\d)"
-    announced = rf"(?i:answer(?::| is| was| should be| must be| to be| of))[^\w-]*{whole}"
-    if not case.sound and re.search(announced, said):
-        return True
-    if answer.isalpha():  # an answer such as `no` or `A` may occur in any sentence
-        return False
-    for number, words in enumerate(NUMBER_WORDS.split()):
-        seen = re.sub(rf"\b(?:{words})\b", str(number), seen, flags=re.IGNORECASE)
-    anywhere = re.compile(rf"(?<![\w.])(?<![Ss]tep ){whole}")
-    return bool(anywhere.search(said)) and not anywhere.search(seen)
+    seen = " ".join([case.problem, *case.earlier, *case.steps[: review.bad_step or None]])
+    return leaks.reveals(f"{review.remark} {review.hint}", seen, case.answer, diagnosis=not case.sound)
 
 
 def parse_reply(reply: str, case: Case) -> Verdict:
@@ -171,6 +154,9 @@ def by_rule(cases: Sequence[Case], seeds: Sequence[Sequence[int]]) -> list[Verdi
         return review or SILENT
 
     return [check(rule_critic(case), case) for case in cases]
+
+
+BUILT_IN: dict[str, Critic] = {"verifier": by_verifier, "rule": by_rule}
 
 
 def by_function(spec: str) -> Critic:

@@ -12,15 +12,17 @@ from each review. A solution with its reviews is a trajectory, and those that en
     III-I   a wrong solution up to its first bad step, a reflection, a hint, and a corrected ending
     III-II  the same, but it had to be corrected more than once
 
-The ranker picks one of each type for a problem. Without a ranker, one is drawn at random.
+The ranker picks one of each type for a problem. That is the paper's way, `synthesise`. With a --verifier
+the default is `chain_samples`, in which the verifier is the critic and each retry is a fresh sample.
 """
 
 import copy
+import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,14 +37,14 @@ from coat import CONTINUE, EXPLORE, REFLECT, Step
 from critics import Case, Critic
 from support import cli
 from support.data.problems import REPLACED, Problem, read_problems
-from support.data.responses import Check, checker
+from support.data.responses import reviewer
 from support.errors import UserError
 from support.grading import last_box
-from support.metrics import say, table
+from support.metrics import say
 from support.models import prompts
 from support.outputs import atomic, runs
 from support.settings import FREE, Count, Input, NonNegative, Positive, Share, Whole, require
-from support.synthesis import client, instructions
+from support.synthesis import client, instructions, steps, tally
 from support.training import ranks
 
 TYPES = ("I", "II-I", "II-II", "III-I", "III-II")
@@ -54,35 +56,66 @@ OPENINGS = {
 }
 BOXED = {"form": "in \\boxed{}", "shown": "\\boxed{47}"}
 AS_ASKED = {"form": "in the form that the problem asks for", "shown": "47"}
-BOLD_LABEL = re.compile(r"^([-#* \t]*?)(\*\*?|__)(Step[ \t]*\d*(?:[:.].*?)?)\2", re.MULTILINE)
-STEP_LABEL = re.compile(r"^[-#* \t]*Step[ \t]*\d*(?:[ \t]*[:.]|$)[ \t]*", re.MULTILINE)
+SIDE_FILES = (".dropped.jsonl", ".yield.json")
+Continuation = Literal["auto", "prompt", "prefill", "fresh"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(sample.Sampling):
     model: Input = ""  # the generator: a checkpoint, or the URL of an OpenAI-compatible server
-    critic: Input = "rule"  # a checkpoint, a URL, module:name, or rule (which checks the arithmetic)
+    critic: Input = ""  # a checkpoint, a URL, module:name, verifier (with a --verifier), or else rule
     ranker: Input = ""  # a scalar-head checkpoint; without one, a trajectory is drawn at random
     instructions: Input = ""  # a TOML file that replaces texts of recipes/synthesis/instructions.toml
     samples: Count = 100  # K: first solutions to each problem (paper)
-    drafts: Count = 4  # right solutions, and as many wrong ones, that the critic reviews (paper)
-    repairs: Count = 2  # m: the most rounds of review and continuation that a draft gets (paper)
+    drafts: Count = 4  # right solutions, and as many wrong ones, to review (paper); if fresh, chains to make
+    repairs: Whole = 0  # m: the most rounds of review and continuation; 0 means 2 (paper), or 7 if fresh
     temperature: NonNegative = 0.3  # the generator's (paper)
     max_new_tokens: Count = 2048  # the generator's (paper)
     critic_temperature: NonNegative = 0.2  # (paper)
     critic_max_new_tokens: Count = 256  # (paper)
-    continuation: Literal["prompt", "prefill"] = "prompt"  # ask for the rest, or prefill the work so far
-    stock_phrases: bool = True  # open reflect and explore steps with a varying phrase (paper)
+    continuation: Continuation = "auto"  # ask for the rest (prompt), prefill the work, or sample anew (fresh)
+    order: Literal["sampled", "commonest"] = (
+        "sampled"  # of a fresh chain; greedy decoding can learn the second
+    )
+    reasons: bool = True  # false gives the verifier's bare verdicts in place of its reasons
+    stock_phrases: bool | None = (
+        None  # open reflect and explore steps with a phrase (paper); not a verifier's
+    )
     verify_repairs: Share = 0.0  # share of repaired trajectories whose answer is then verified (ours)
     in_turn: Annotated[bool, FREE] = False  # keep one checkpoint in memory at a time, and reload as needed
     critic_slots: Annotated[Whole, FREE] = 0  # --slots for a critic that is a checkpoint; 0 means the same
     model_name: str = ""  # the generator's name on its server, if that serves several
     critic_name: str = ""  # the critic's name on its server, if that serves several
-    api_key_env: Annotated[str, FREE] = "OPENAI_API_KEY"  # the variable that holds the servers' key
+    api_key_env: Annotated[str, FREE] = ""  # the variable that holds the server's key, or none
+    critic_api_key_env: Annotated[str, FREE] = ""  # the same for a critic that is on a second server
     concurrency: Annotated[Count, FREE] = 32  # requests in flight from each rank
-    timeout: Annotated[Positive, FREE] = 600.0  # seconds for one request, from start to end
+    timeout: Annotated[Positive, FREE] = 600.0  # seconds for which a server may be silent
     retries: Annotated[Whole, FREE] = 5  # of a request that met a temporary failure
     save_every: Annotated[Count, FREE] = 64  # problems that each rank works on between saves
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choose = functools.partial(object.__setattr__, self)
+        choose("critic", self.critic or ("verifier" if self.verifier else "rule"))
+        if self.continuation == "auto":
+            choose("continuation", "fresh" if self.critic == "verifier" else "prompt")
+        choose("repairs", self.repairs or (7 if self.fresh else 2))
+        if self.stock_phrases is None:  # "Wait." would give the verdict before the reason for it
+            choose("stock_phrases", self.critic != "verifier")
+        if self.fresh and (self.samples < 2 or self.temperature == 0):
+            raise UserError("a fresh retry needs --samples 2 or more, and --temperature above 0")
+        if self.fresh and (self.ranker or self.verify_repairs):
+            raise UserError("--ranker and --verify-repairs do not apply to --continuation fresh")
+        if (self.order != "sampled" and not self.fresh) or (not self.reasons and self.critic != "verifier"):
+            raise UserError("--order needs --continuation fresh, and --no-reasons needs --critic verifier")
+        self.key_variables()  # a secret must be refused before the settings are stored
+
+    def key_variables(self) -> list[str]:
+        return client.key_variables([self.model, self.critic], [self.api_key_env, self.critic_api_key_env])
+
+    @property
+    def fresh(self) -> bool:
+        return self.continuation == "fresh"
 
 
 @dataclass
@@ -97,6 +130,7 @@ class Job:
     needs_box: bool = True  # false with a --verifier, which finds the answer itself
     keeps_thoughts: bool = False  # the prompt asks for <think> tags, so they hold the solution
     asks_for_box: bool = True  # the prompt asks for a boxed answer, or there is no --verifier
+    samples: tuple[int, int] = (0, 0)  # how many first solutions were right, and how many wrong
     rows: list[dict[str, Any]] = field(default_factory=list)  # the demonstrations that were kept
     replies: list[dict[str, Any]] = field(default_factory=list)  # the replies that were dropped
 
@@ -119,6 +153,7 @@ class Draft:
     settled: list[Step]  # the steps up to and including the latest review
     fresh: list[Step]  # what the generator has written since
     right: bool  # whether that ends in the right answer
+    reason: str = ""  # why, in the verifier's words
     rounds: int = 0  # how often it has been reviewed and continued
 
     def steps(self) -> list[Step]:
@@ -134,8 +169,9 @@ class Team:
     generator: Agent
     critic: Critic
     ranker: Ranker | None
-    check: Check
-    texts: instructions.Texts = field(default_factory=instructions.DEFAULT.copy)
+    judge: Callable[[str, Problem], tuple[float, str]]  # a score, and the reason for it
+    split: Callable[[str], list[str]]  # a solution into its steps
+    texts: instructions.Texts
 
 
 def as_text(steps: Sequence[Step]) -> str:
@@ -143,33 +179,28 @@ def as_text(steps: Sequence[Step]) -> str:
     return "\n\n".join(step.text for step in steps)
 
 
-def to_draft(job: Job, kind: str, settled: list[Step], reply: str | None, check: Check) -> list[Draft]:
+def to_draft(job: Job, kind: str, settled: list[Step], reply: str | None, team: Team) -> list[Draft]:
     """The generator's reply as a list of one draft, or an empty list if it has no final answer."""
-    text = (reply or "").replace("Remaining steps:", "")
+    text = coat.ACTION_PATTERN.sub("\n\n", reply or "")
     if not job.keeps_thoughts:
         text = text.rpartition("</think>")[2]  # a reasoning model's thoughts are not its solution
-    unlabelled = (STEP_LABEL.sub("", BOLD_LABEL.sub(r"\1\3", step.text)) for step in coat.plain_steps(text))
-    fresh = [Step(CONTINUE, words.strip()) for words in unlabelled if words.strip()]
+    fresh = [Step(CONTINUE, words) for words in team.split(text) if words]
     if not fresh or (job.needs_box and last_box(as_text(fresh)) is None):
         reason = "generator cut off or refused" if reply is None else "generator gave no final answer"
         job.drop(reason, settled, reply)
         return []
-    return [Draft(job, kind, settled, fresh, check(as_text(fresh), job.problem) == 1)]
+    score, reason = team.judge(as_text(fresh), job.problem)
+    return [Draft(job, kind, settled, fresh, score == 1, reason)]
 
 
-def first_drafts(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draft]:
-    """Sample K ordinary solutions to each problem, and draw a few right and a few wrong ones."""
+def solve(jobs: Sequence[Job], team: Team, settings: Settings) -> list[list[Draft]]:
+    """K ordinary solutions to each problem, less those with no final answer."""
     requests = [Request(job.problem.problem, job.seed(), is_problem=True) for job in jobs]
-    drawn = []
+    solutions = []
     for job, replies in zip(jobs, team.generator(requests, settings.samples), strict=True):
-        drafts = [draft for reply in replies for draft in to_draft(job, "I", [], reply, team.check)]
-        # Samples are independent, so the first few are a random draw.
-        right = [draft for draft in drafts if draft.right][: settings.drafts]
-        wrong = [draft for draft in drafts if not draft.right][: settings.drafts]
-        drawn += right + wrong
-        job.attempts = len(replies) + len(right)  # each right draft also starts a type II trajectory
-        job.dropped += Counter({"not drawn for review": len(drafts) - len(right) - len(wrong)})
-    return drawn
+        solutions.append(drafts := [d for reply in replies for d in to_draft(job, "I", [], reply, team)])
+        job.samples = (sum(d.right for d in drafts), sum(not d.right for d in drafts))
+    return solutions
 
 
 def review(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draft]:
@@ -183,13 +214,14 @@ def review(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draf
             steps=tuple(step.text for step in d.fresh),
             sound=d.right,
             row=copy.deepcopy(d.job.problem.fields or d.job.problem.row()),  # the critic may change it
+            reason=d.reason if settings.reasons else "",
         )
         for d in drafts
     ]
 
     def step(action: str, opening: str, sentence: str, job: Job) -> Step:
         phrase = job.rng.choice(OPENINGS[opening]) if settings.stock_phrases else ""
-        return Step(action, f"{phrase} {coat.ACTION_PATTERN.sub(' ', sentence)}".strip())
+        return Step(action, f"{phrase} {agents.defused(sentence)}".strip())
 
     reviewed, verdicts = [], team.critic(cases, [draft.job.seed() for draft in drafts])
     for draft, verdict in zip(drafts, verdicts, strict=True):
@@ -201,9 +233,26 @@ def review(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draf
         else:
             added = draft.fresh[: verdict.bad_step]
             added.append(step(REFLECT, "wrong", verdict.remark, draft.job))
-            added.append(step(EXPLORE, "hint", verdict.hint, draft.job))
+            hint = critics.RETRY if settings.fresh else verdict.hint  # a fresh sample follows no hint
+            added.append(step(EXPLORE, "hint", hint, draft.job))
         reviewed.append(replace(draft, settled=draft.settled + added, fresh=[]))
     return reviewed
+
+
+# The paper's synthesis: the generator continues from each review
+
+
+def first_drafts(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draft]:
+    """Draw a few right and a few wrong solutions to each problem."""
+    drawn = []
+    for job, drafts in zip(jobs, solve(jobs, team, settings), strict=True):
+        # Samples are independent, so the first few are a random draw.
+        right = [draft for draft in drafts if draft.right][: settings.drafts]
+        wrong = [draft for draft in drafts if not draft.right][: settings.drafts]
+        drawn += right + wrong
+        job.attempts = settings.samples + len(right)  # each right draft also starts a type II trajectory
+        job.dropped += Counter({"not drawn for review": len(drafts) - len(right) - len(wrong)})
+    return drawn
 
 
 def finish(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draft]:
@@ -222,14 +271,16 @@ def finish(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draf
     return [
         replace(new, rounds=d.rounds + 1)
         for d, (reply,) in zip(drafts, replies, strict=True)
-        for new in to_draft(d.job, d.type, d.settled, reply, team.check)
+        for new in to_draft(d.job, d.type, d.settled, reply, team)
     ]
 
 
-def cut_midway(draft: Draft) -> Draft:
-    """Cut a right solution after a random step before its last. A one-step solution stays whole."""
+def cut_midway(draft: Draft, settings: Settings) -> Draft:
+    """Cut a right solution after a random step before its last. A verifier judges only whole ones."""
     keep = 1 + draft.job.rng.integers(max(1, len(draft.fresh) - 1))
-    return replace(draft, type="II-I", fresh=draft.fresh[:keep])
+    return replace(
+        draft, type="II-I", fresh=draft.fresh if settings.critic == "verifier" else draft.fresh[:keep]
+    )
 
 
 def best_of_each_type(drafts: Sequence[Draft], ranker: Ranker | None) -> list[Draft]:
@@ -259,7 +310,7 @@ def synthesise(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draf
     """In each round the critic reviews and the generator continues. Wrong drafts get another round."""
     first = first_drafts(jobs, team, settings)
     survivors = [draft for draft in first if draft.right]
-    pending = [cut_midway(d) if d.right else replace(d, type="III-I") for d in first]
+    pending = [cut_midway(d, settings) if d.right else replace(d, type="III-I") for d in first]
     for _ in range(settings.repairs):
         finished = finish(review(pending, team, settings), team, settings)
         survivors += [draft for draft in finished if draft.right]
@@ -270,6 +321,52 @@ def synthesise(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draf
     return verify_repairs(best_of_each_type(survivors, team.ranker), team, settings)
 
 
+# Synthesis from independent samples, which needs no generator that can continue
+
+
+def chains_of(drafts: Sequence[Draft], settings: Settings) -> list[list[Draft]]:
+    """Shuffle one problem's samples, drop the repeats, and keep them up to the first right one."""
+    counts, chains = Counter(as_text(draft.fresh) for draft in drafts), []
+    for _ in range(settings.drafts if drafts else 0):
+        shuffled = [drafts[index] for index in drafts[0].job.rng.permutation(len(drafts))]
+        if settings.order == "commonest":
+            shuffled.sort(key=lambda draft: -counts[as_text(draft.fresh)])
+        distinct = list({as_text(draft.fresh): draft for draft in shuffled}.values())[: 1 + settings.repairs]
+        chains.append(distinct[: next((n for n, d in enumerate(distinct, 1) if d.right), None)])
+    return chains
+
+
+def joined(chain: Sequence[Draft], team: Team) -> Draft:
+    """Reviewed attempts as one trajectory. It repeats its answer if the last reflection hides that."""
+    last, work = chain[-1], [step for draft in chain for step in draft.settled]
+    attempt, kind = last.settled[0].text, ("II-I", "III-I", "III-II")[min(len(chain) - 1, 2)]
+    for ending in ([], [Step(CONTINUE, steps.split_solution(attempt)[-1])], [Step(CONTINUE, attempt)]):
+        if team.judge(coat.join_steps(work + ending), last.job.problem)[0] == 1:
+            return replace(last, type=kind, settled=work, fresh=ending)
+    raise UserError(
+        f"the verifier accepts an answer to {last.job.problem.where} alone, but not after a reflection: it "
+        f"must grade the last answer in a text, such as this one: {coat.join_steps(work + ending)[-200:]!r}"
+    )
+
+
+def chain_samples(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draft]:
+    """Each attempt is reviewed, and after a wrong one the next sample is the retry."""
+    chains = [chain for drafts in solve(jobs, team, settings) for chain in chains_of(drafts, settings)]
+    needed = {(d.job.number, as_text(d.fresh)): d for chain in chains if chain[-1].right for d in chain}
+    reviewed = {(d.job.number, d.settled[0].text): d for d in review([*needed.values()], team, settings)}
+    kept = []
+    for chain in chains:  # an attempt whose review was unusable is left out
+        checked = [reviewed[key] for d in chain if (key := (d.job.number, as_text(d.fresh))) in reviewed]
+        if checked and checked[-1].right:
+            kept.append(joined(checked, team))
+        else:
+            chain[0].job.dropped["the chain reached no verified answer"] += 1
+    return kept
+
+
+# The script
+
+
 def demonstration(draft: Draft) -> dict[str, Any]:
     row = draft.job.problem.row()
     if "type" in row:  # the user's own `type` column, such as MATH's subject, moves to replaced_fields
@@ -277,72 +374,62 @@ def demonstration(draft: Draft) -> dict[str, Any]:
     return row | {"response": coat.join_steps(draft.steps()), "type": draft.type}
 
 
-def critic_is_function(settings: Settings) -> bool:
-    return bool(re.fullmatch(r"[\w.]+:\w+", settings.critic))
-
-
 def assemble_team(settings: Settings, texts: instructions.Texts = instructions.DEFAULT) -> Team:
-    def agent(name: str, served_as: str, sampling: Settings, instructed: bool) -> Agent:
+    def agent(name: str, served_as: str, key: str, sampling: sample.Sampling, instructed: bool) -> Agent:
         if not client.is_url(name):
             return agents.local_agent(name, sampling, instructed, settings.in_turn)
-        server = client.Server(
-            name, served_as, settings.api_key_env, settings.concurrency, settings.timeout, settings.retries
-        )
+        server = client.Server(name, served_as, key, settings.concurrency, settings.timeout, settings.retries)
         return agents.served_agent(server, sampling)
 
-    check = checker(settings.verifier)
-    critic: Critic = critics.by_rule
-    if critic_is_function(settings):
+    judge, (generator_key, critic_key) = reviewer(settings.verifier), settings.key_variables()
+    if settings.critic in critics.BUILT_IN:
+        critic = critics.BUILT_IN[settings.critic]
+    elif re.fullmatch(r"[\w.]+:\w+", settings.critic):
         critic = critics.by_function(settings.critic)
-    elif settings.critic != "rule":
-        sampling = replace(
-            settings,
-            temperature=settings.critic_temperature,
-            max_new_tokens=settings.critic_max_new_tokens,
-            slots=settings.critic_slots or settings.slots,
+    else:
+        sampling = sample.Sampling(
+            **{each.name: getattr(settings, each.name) for each in fields(sample.Sampling)}
+            | {"temperature": settings.critic_temperature, "max_new_tokens": settings.critic_max_new_tokens}
+            | {"slots": settings.critic_slots or settings.slots}
         )
-        reviewer = agent(settings.critic, settings.critic_name, sampling, instructed=True)
-        critic = critics.by_model(reviewer, texts["critic"])
-    generator = agent(settings.model, settings.model_name, settings, settings.continuation == "prompt")
+        speaker = agent(settings.critic, settings.critic_name, critic_key, sampling, instructed=True)
+        critic = critics.by_model(speaker, texts["critic"])
+    instructed = settings.continuation == "prompt"
+    generator = agent(settings.model, settings.model_name, generator_key, settings, instructed)
     ranker = agents.local_ranker(settings.ranker, settings, settings.in_turn) if settings.ranker else None
-    return Team(generator, critic, ranker, check, texts)
+    # A fresh attempt is one step, so that it stays exactly as the verifier read it.
+    split = (lambda text: [text.strip()]) if settings.fresh else steps.unlabelled_steps
+    return Team(generator, critic, ranker, judge, split, texts)
 
 
-def report(outcomes: Sequence[dict[str, Any]], path: Path) -> None:
-    """Print how many trajectories were kept and dropped, and write those counts to `path`."""
-    kept = Counter(row["type"] for outcome in outcomes for row in outcome["rows"])
-    having = Counter(kind for outcome in outcomes for kind in {row["type"] for row in outcome["rows"]})
-    dropped: Counter[str] = sum((Counter(outcome["dropped"]) for outcome in outcomes), Counter())
-    summary = {"problems": len(outcomes), "attempts": sum(outcome["attempts"] for outcome in outcomes)}
-    counts = {"kept": {kind: kept[kind] for kind in TYPES}, "dropped": dropped}
-    ranks.on_first(lambda: atomic.write_json(path, summary | counts))
-    shares = {kind: f"{having[kind] / len(outcomes):.0%}" for kind in TYPES}
-    say(table([{"type": kind, "kept": str(kept[kind]), "of problems": shares[kind]} for kind in TYPES]))
-    for reason, count in dropped.most_common():
-        say(f"dropped {count}: {reason}")
-    if not kept:
-        raise UserError(f"no trajectory ended right: {path} says why; other settings need another --out")
-    if (reflecting := kept.total() - kept["I"]) < kept.total() / 4:
-        say(f"warning: only {reflecting} of {kept.total()} demonstrations hold a reflection to learn from")
+def conclude(outcomes: Sequence[tally.Outcome], settings: Settings) -> list[dict[str, Any]]:
+    """Say what was kept and dropped. Returns the demonstrations, unless they could teach no reflection."""
+    dropped, counts = (atomic.beside(Path(settings.out), end) for end in SIDE_FILES)
+    replies = [reply for each in outcomes for reply in each.get("replies", ())]  # stored logs may have none
+    ranks.on_first(lambda: atomic.write_jsonl(dropped, replies))
+    say(f"wrote {len(replies)} dropped replies, with their reasons, to {dropped}")
+    if settings.fresh:
+        tally.thin_first_successes(outcomes, "II-I", settings.seed)
+    kept = tally.report(outcomes, TYPES, counts)
+    reflecting, retrying = kept.total() - kept["I"], kept.total() - kept["I"] - kept["II-I"]
+    say(f"of {kept.total()} demonstrations, {reflecting} hold a reflection and {retrying} a retry")
+    if settings.fresh:
+        tally.require_mixed(outcomes)
+    if not (retrying if settings.fresh else reflecting):
+        what = "no trajectory with a review ended right, so there is no reflection to learn"
+        raise UserError(f"{what}: {counts} says why; other settings need another --out")
+    return [row for outcome in outcomes for row in outcome["rows"]]
 
 
 def run(settings: Settings) -> None:
-    require(settings, "model", "data", "out", "critic")
+    require(settings, "model", "data", "out")
     if client.is_url(settings.model) and settings.continuation == "prefill":
         raise UserError("--continuation prefill needs a checkpoint as --model, not a server")
-    for name in filter(client.is_url, (settings.model, settings.critic)):
-        client.check_url(name)  # before the settings are stored
     prompts.check_flags(settings)
     texts = instructions.read(settings.instructions)
     ranks.start(settings)
     runs.check(settings, "synth")
     problems = [replace(p, problem=coat.problem_text(p)) for p in read_problems(settings.data, settings)]
-    unsolved = [problem for problem in problems if not problem.solution]
-    if unsolved and not critic_is_function(settings):
-        say(
-            f"warning: {len(unsolved)} of {len(problems)} problems have no worked solution (first at "
-            f"{unsolved[0].where}), so the critic must find their mistakes without a reference"
-        )
 
     def new_job(number: int, problem: Problem, prompt: str) -> Job:
         job = Job(number, problem, np.random.default_rng([settings.seed, number]))
@@ -358,19 +445,15 @@ def run(settings: Settings) -> None:
 
         def work(numbered: Sequence[tuple[int, Problem]]) -> list[dict[str, Any]]:
             jobs = [new_job(number, problem, prompt) for number, problem in numbered]
-            for draft in synthesise(jobs, team, settings):
+            for draft in (chain_samples if settings.fresh else synthesise)(jobs, team, settings):
                 draft.job.rows.append(demonstration(draft))
-            saved = ("rows", "attempts", "dropped", "replies")
+            for job in jobs if settings.fresh else ():
+                job.attempts = len(job.rows) + job.dropped.total()
+            saved = ("rows", "attempts", "samples", "dropped", "replies")
             return [{key: getattr(job, key) for key in saved} for job in jobs]
 
         chunk = settings.save_every * ranks.count()
-        outcomes = runs.in_chunks(work, list(enumerate(problems)), chunk, log, "problems")
-        replies = [reply for each in outcomes for reply in each.get("replies", ())]  # old logs have none
-        path = atomic.beside(Path(settings.out), ".dropped.jsonl")
-        ranks.on_first(lambda: atomic.write_jsonl(path, replies))
-        say(f"wrote {len(replies)} dropped replies, with their reasons, to {path}")
-        report(outcomes, atomic.beside(Path(settings.out), ".yield.json"))
-        return [row for outcome in outcomes for row in outcome["rows"]]
+        return conclude(runs.in_chunks(work, list(enumerate(problems)), chunk, log, "problems"), settings)
 
     runs.make_file(settings, "synth", make)
 

@@ -1,4 +1,4 @@
-"""The Game of 24 as a task of your own: its puzzles, a verifier, a critic and a tiny base model.
+"""The Game of 24 as a task of your own: its puzzles, a verifier and a tiny base model.
 
     python -m examples.game24 --out runs/game24-task
 
@@ -6,10 +6,10 @@ Make 24 from four numbers with + - * /, using each once. After each move's arrow
 the numbers not yet used. The base makes one attempt and stops; the method teaches it to go on:
 
     Make 24 from 2 8 15 20 :
-    8 + 2 -> 10 15 20 ; 20 - 10 -> 10 15 ; 15 + 10 -> 25 <|reflect|> No. <|explore|> Try 2 8 15 20
-    <|continue|> 20 - 15 -> 5 2 8 ; 5 - 2 -> 3 8 ; 8 * 3 -> 24
+    8 + 2 -> 10 15 20 ; 20 - 10 -> 10 15 ; 15 + 10 -> 25 <|reflect|> No. <|explore|> Try again.
+    <|continue|> 20 - 15 -> 5 2 8 ; 5 - 2 -> 3 8 ; 8 * 3 -> 24 <|reflect|> Yes.
 
-recipes/game24.toml names `verifier` and `critic`, and docs/tasks.md walks through both files.
+recipes/game24.toml names `verifier`, and docs/tasks.md walks through both files.
 """
 
 import argparse
@@ -28,7 +28,6 @@ import torch
 
 import coat
 import model
-from critics import Case, Review
 
 Numbers = tuple[int, ...]
 Move = tuple[str, Numbers]  # such as "8 + 2", and the numbers that it leaves, with its result first
@@ -68,7 +67,7 @@ LARGEST_NUMBER = 18  # in a training puzzle. The game's own stop at 13, and are 
 LARGEST_RESULT = 48  # the model has one token for each whole number up to this
 
 
-# The verifier and the critic
+# The verifier
 
 
 def outcome(response: str, numbers: str) -> Fraction | None:
@@ -87,17 +86,11 @@ def outcome(response: str, numbers: str) -> Fraction | None:
 
 
 def verifier(response: str, answer: str) -> bool:
-    """A puzzle has many solutions, so its `answer` column holds its four numbers."""
+    """A puzzle has many solutions, so its `answer` column holds its four numbers.
+
+    It needs to give no reason, since the evidence for a verdict is the attempt's own last number.
+    """
     return outcome(response, answer) == 24
-
-
-def critic(case: Case) -> Review | None:
-    """Judge a whole attempt by its last number, where a small model can see the evidence too."""
-    if case.sound:
-        return Review("Yes.")
-    if outcome(case.steps[-1], case.answer) is None:
-        return None  # drop it, or format tuning would teach the illegal move
-    return Review("No.", hint=f"Try {case.answer}", bad_step=len(case.steps))
 
 
 # The puzzles, and a solver
@@ -144,10 +137,10 @@ def training_puzzles() -> list[Numbers]:
 
 # The base model's lessons
 
-END, UNKNOWN, BREAK = "<|endoftext|>", "<|unknown|>", "\n\n"
-WORDS = [END, UNKNOWN, BREAK, "Make", "from", ":", "->", ";", "Yes.", "No.", "Try", *OPERATIONS]
+END, UNKNOWN = "<|endoftext|>", "<|unknown|>"
+UNSEEN = ["Yes.", "No.", "Try", "again."]  # synthesis writes these, but the base never meets them
+WORDS = [END, UNKNOWN, "Make", "from", ":", "->", ";", *OPERATIONS, *UNSEEN]
 VOCABULARY = {word: index for index, word in enumerate([*WORDS, *map(str, range(LARGEST_RESULT + 1))])}
-FAILURES = (0, 0, 0, 0, 0, 0, 1, 1, 2, 3, 5, 9)  # failed attempts in a lesson: up to a whole response's
 LOSING = 0.2  # the weight of a losing move: enough to teach what is legal, and to keep the attempts varied
 Parts = list[tuple[str, float]]  # pieces of a text, each with its weight in the loss
 
@@ -163,22 +156,9 @@ def attempt(numbers: Numbers, first: Move, rng: random.Random) -> Parts:
 
 
 def lesson(puzzle: Numbers, rng: random.Random) -> Parts:
-    """Some failed attempts, no two with the same first move, and then usually a solution.
-
-    The break that begins a check has weight 0. So the base can carry on after a critic's words,
-    but never checks or retries by itself: it is to learn that from the method.
-    """
-    losing = [move for move in moves(puzzle) if move not in winning_moves(puzzle)]
-    parts = [(question(puzzle), 0.0)]
-    for first in rng.sample(losing, min(rng.choice(FAILURES), len(losing))):
-        parts += attempt(puzzle, first, rng)
-        if rng.random() < 0.05:
-            return [*parts, (END, 1.0)]
-        parts += [(BREAK, 0.0), (f"No. {BREAK} Try {spell(puzzle)} {BREAK}", 1.0)]
-    solved = attempt(puzzle, rng.choice(winning_moves(puzzle)), rng)
-    if rng.random() < 0.1:  # after a check that passes, the solution is given again as the answer
-        parts += [*solved, (BREAK, 0.0), (f"Yes. {BREAK}", 1.0)]
-    return [*parts, *solved, (END, 1.0)]
+    """One attempt, whose first move is often a winning one."""
+    first = rng.choice(winning_moves(puzzle) if rng.random() < 0.4 else moves(puzzle))
+    return [(question(puzzle), 0.0), *attempt(puzzle, first, rng), (END, 1.0)]
 
 
 # The base model
@@ -187,10 +167,7 @@ def lesson(puzzle: Numbers, rng: random.Random) -> Parts:
 def make_tokenizer() -> coat.Tokenizer:
     """One token for each word between spaces. The prompt is the bare problem."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(VOCABULARY, unk_token=UNKNOWN))
-    split = tokenizers.pre_tokenizers.Split
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
-        [split(" ", "removed"), split(BREAK, "isolated")]
-    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return coat.Tokenizer(backend, {"eos_token": END, "unk_token": UNKNOWN, coat.MARKER: coat.PLACE})
 
 
@@ -220,13 +197,10 @@ def backward(base: model.Transformer, lessons: Sequence[Parts]) -> float:
         torch.tensor([(VOCABULARY[word], weight) for text, weight in parts for word in text.split(" ")])
         for parts in lessons
     ]
-    count, total = sum(row[:, 1].sum() for row in rows), 0.0
-    for _, alike in itertools.groupby(sorted(rows, key=len), key=lambda row: len(row) > 100):  # less padding
-        ids, weights = torch.nn.utils.rnn.pad_sequence(list(alike), batch_first=True).unbind(dim=2)  # (B, T)
-        loss = -(weights[weights > 0] * base.logprobs(ids.long(), weights > 0)[0]).sum() / count
-        loss.backward()
-        total += loss.item()
-    return total
+    ids, weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).unbind(dim=2)  # (B, T)
+    loss = -(weights[weights > 0] * base.logprobs(ids.long(), weights > 0)[0]).sum() / weights.sum()
+    loss.backward()
+    return loss.item()
 
 
 @torch.no_grad()
@@ -253,7 +227,7 @@ def train_base(puzzles: Sequence[Numbers], steps: int, width: int, seed: int) ->
     adam = torch.optim.Adam([p for p in base.parameters() if p not in momenta], betas=(0.9, 0.99))
     for step in range(1, steps + 1):
         share = min(step / 50, 1.0, (steps + 1 - step) / (0.7 * steps))  # warm up, hold, then decay
-        loss = backward(base, [lesson(puzzle, rng) for puzzle in rng.choices(puzzles, k=24)])
+        loss = backward(base, [lesson(puzzle, rng) for puzzle in rng.choices(puzzles, k=48)])
         for matrix, momentum in momenta.items():
             muon_step(matrix, momentum, 0.015 * share)
         adam.param_groups[0]["lr"] = 0.005 * share

@@ -21,6 +21,7 @@ from support.metrics import say
 A = TypeVar("A")
 WAIT, LONGEST_WAIT = 1.0, 600  # seconds: the wait doubles with each retry, or a Retry-After header sets it
 PASSING = (408, 409, 429, *range(500, 600))  # the statuses of faults that may pass
+OPENAI_KEY = "OPENAI_API_KEY"
 _ADVICE = "once the server works, run the same command to continue"
 # The values of finish_reason: for a whole reply, for a failure of the server, and for any early end.
 _WHOLE = ("", "stop", "eos", "eos_token", "stop_sequence", "end_turn")
@@ -32,7 +33,7 @@ UNFINISHED = (*FAILED, "length", "model_length", "content_filter", "repetition")
 class Server:
     url: str  # such as http://localhost:8000/v1
     model: str = ""  # as the server names it; asked for when empty
-    key_variable: str = "OPENAI_API_KEY"  # only this name is ever stored or shown
+    key_variable: str = ""  # only this name is ever stored or shown
     concurrency: int = 32
     timeout: float = 600.0
     retries: int = 5
@@ -69,6 +70,26 @@ def check_url(url: str) -> str:
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise UserError("a server's URL takes no password or query: give its key through --api-key-env")
     return url.rstrip("/").removesuffix("/chat/completions") + ("" if parts.path.strip("/") else "/v1")
+
+
+def key_variables(names: Sequence[str], given: Sequence[str]) -> list[str]:
+    """The variable that holds the key of the generator's server and of the critic's, or "" for no key.
+
+    A key goes only to the server that it is named for. $OPENAI_API_KEY needs no naming for OpenAI's own
+    server, or for a lone one on this machine.
+    """
+    if any(name not in ("", "none", OPENAI_KEY, *os.environ) for name in given):  # it may be the key itself
+        raise UserError("--api-key-env and --critic-api-key-env take the name of a variable that is set")
+    urls = [urllib.parse.urlsplit(check_url(name) if is_url(name) else "") for name in names]
+    alone = len({(url.scheme, url.netloc) for url in urls if url.netloc}) < 2
+    if given[0] and not given[1] and not alone:
+        raise UserError(
+            "of two servers, --api-key-env is the generator's: give --critic-api-key-env too, or none"
+        )
+    trusted = ("api.openai.com", *(("localhost", "127.0.0.1", "::1") if alone else ()))
+    named = zip(urls, [given[0], given[1] or given[0]], strict=True)
+    found = [name or (OPENAI_KEY if url.hostname in trusted else "") for url, name in named]
+    return ["" if name == "none" else name for name in found]
 
 
 def connections(url: str) -> urllib3.PoolManager:
@@ -113,9 +134,8 @@ def call(server: Server, path: str, body: Any, read: Callable[[Any], A]) -> A:
         fault = f"HTTP {status} {what}{reply.data[:10000].decode(errors='replace')}"
     fault = " ".join(server.hide_key(fault).split())[:500]
     if status in (401, 403):
-        raise UserError(
-            f"{url} {'refused the' if key else 'wants a'} key in ${server.key_variable} ({fault})"
-        )
+        wanted = "wants a key: name its variable with --api-key-env, or --critic-api-key-env"
+        raise UserError(f"{url} {f'refused the key in ${server.key_variable}' if key else wanted} ({fault})")
     if 300 <= status < 400:
         raise UserError(f"{url} redirects, which is not followed: give the final URL ({fault})")
     if 400 <= status < 500 and status not in PASSING:

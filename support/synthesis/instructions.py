@@ -1,11 +1,11 @@
 """The texts that instruct the agents of synthesis: our file of them, and a user's file read over it."""
 
+import difflib
 import os
 import re
 from pathlib import Path
 
 from support.errors import UserError, nearest
-from support.metrics import say
 from support.settings import convert, read_recipe
 
 Texts = dict[str, dict[str, str]]  # by table and key
@@ -39,8 +39,9 @@ def read(path: str) -> Texts:
             text = convert(text, str, where)
             if lacking := [word for word in re.findall(_NEEDED, default) if word not in text]:
                 raise UserError(f"{where} must hold {' and '.join(lacking)}")
-            for word in re.findall(_PLACEHOLDER, text):
-                if word not in "".join(DEFAULT[table].values()):
-                    say(f"warning: {where}: {word} is not a placeholder, so it stays as it is written")
+            known = re.findall(_PLACEHOLDER, "".join(DEFAULT[table].values()))
+            for word in set(re.findall(_PLACEHOLDER, text)) - set(known):
+                if difflib.get_close_matches(word, known, cutoff=0.8):  # other braces are text
+                    raise UserError(f"{where}: {word} is not a placeholder{nearest(word, known)}")
             texts[table][key] = text
     return texts

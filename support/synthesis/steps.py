@@ -24,6 +24,8 @@ SENTENCE_END = re.compile(
 # A lead-in ends in a colon, or is a heading, a line in bold or the number of an item.
 LEAD_IN = re.compile(r"(?::\**|^ *#+ .*|^ *(?:\d+\. )?\*\*[^*\n]+\*\*|^ *\d+\.)\Z", re.MULTILINE)
 EQUATION = re.compile(rf"{DISPLAY}|[{INLINE}.,; ]+(?:\n|\Z)")
+BOLD_LABEL = re.compile(r"^([-#* \t]*?)(\*\*?|__)(Step[ \t]*\d*(?:[:.].*?)?)\2", re.MULTILINE)
+STEP_LABEL = re.compile(r"^[-#* \t]*Step[ \t]*\d*(?:[ \t]*[:.]|$)[ \t]*", re.MULTILINE)
 
 
 def masked(span: re.Match[str]) -> str:
@@ -55,3 +57,9 @@ def split_solution(text: str) -> list[str]:
             steps.append(text[start:end])
         before = piece
     return [step.strip() for step in steps]
+
+
+def unlabelled_steps(text: str) -> list[str]:
+    """The steps of a model's solution, without labels such as `**Step 1:**`."""
+    found = split_solution(text.replace("Remaining steps:", ""))
+    return [STEP_LABEL.sub("", BOLD_LABEL.sub(r"\1\3", step)).strip() for step in found]
