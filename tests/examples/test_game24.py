@@ -1,4 +1,4 @@
-"""The Game of 24: its verifier, critic, puzzles and lessons."""
+"""The Game of 24: its verifier, puzzles and lessons."""
 
 import csv
 import itertools
@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import coat
+import critics
 import model
-from critics import Case
 from examples import game24
 from tests.fixtures.tiny import ROOT, read_jsonl
 
 RIGHT = "20 - 15 -> 5 2 8 ; 5 - 2 -> 3 8 ; 8 * 3 -> 24"
 WRONG = "8 + 2 -> 10 15 20 ; 20 - 10 -> 10 15 ; 15 + 10 -> 25"
-RETRY = " <|reflect|> No. <|explore|> Try 2 8 15 20 <|continue|> "
+RETRY = " <|reflect|> No. <|explore|> Try again. <|continue|> "
 FALSE_SUM = "8 + 2 -> 10 15 20 ; 20 - 10 -> 10 15 ; 15 + 10 -> 24"
 
 
@@ -64,15 +64,6 @@ def test_the_verifier_agrees_with_arithmetic_on_random_play():
     assert not game24.verifier("3 - 3 -> 0 8 8 ; 8 / 0 -> 16 8 ; 16 + 8 -> 24", "3 3 8 8")
 
 
-def test_the_critic_asks_for_a_retry_only_after_legal_moves():
-    def review(text, sound=False):
-        return game24.critic(Case("?", "2 8 15 20", "", (), (text,), sound))
-
-    assert (review(WRONG).remark, review(WRONG).hint, review(WRONG).bad_step) == ("No.", "Try 2 8 15 20", 1)
-    assert review(RIGHT, sound=True).remark == "Yes."
-    assert review(FALSE_SUM) is None
-
-
 def test_the_held_out_puzzles_are_the_published_ones():
     if not (path := ROOT.parent / "shared" / "data" / "game24" / "24.csv").exists():
         pytest.skip("needs ../shared/data/game24/24.csv")
@@ -96,18 +87,13 @@ def test_nothing_trains_on_a_held_out_puzzle_in_any_order(task):
     )
 
 
-def test_lessons_are_legal_never_repeat_a_first_move_and_never_teach_the_choice_to_check():
-    rng, lengths = random.Random(0), set()
+def test_a_lesson_is_one_legal_attempt():
+    rng, results = random.Random(0), []
     for puzzle in game24.training_puzzles()[:300]:
-        parts = game24.lesson(puzzle, rng)
-        steps = " ".join(text for text, _ in parts[1:-1]).split(" \n\n ")
-        results = [game24.outcome(step, game24.spell(puzzle)) for step in steps if "->" in step]
-        failed = [step.split(" ->")[0] for step in steps if "->" in step and not step.endswith("-> 24")]
-        assert None not in results and len(set(failed)) == len(failed)
-        assert steps.count("No.") in (len(failed), len(failed) - 1)
-        assert not any(weight for (_, weight), (after, _) in itertools.pairwise(parts) if "." in after)
-        lengths.add(len(results))
-    assert max(lengths) >= 10
+        text = " ".join(text for text, _ in game24.lesson(puzzle, rng))
+        assert text.count("->") == 3 and set(game24.UNSEEN).isdisjoint(text.split())
+        results.append(game24.outcome(text, game24.spell(puzzle)))
+    assert None not in results and 0 < results.count(24) < len(results)
 
 
 def test_the_saved_base_reads_and_writes_the_lessons_words(task):
@@ -115,8 +101,9 @@ def test_the_saved_base_reads_and_writes_the_lessons_words(task):
     ids = tokenizer.encode_response(text)
     assert tokenizer.decode(ids) == text
     assert ids == tokenizer.encode_response(text.replace(" <", "<").replace("> N", ">N"))
-    words = f"{game24.question((2, 8, 15, 20))} {WRONG} \n\n No.".split(" ")
-    prefilled = tokenizer.encode_prompt("Make 24 from 2 8 15 20 :") + tokenizer.plain(f"{WRONG}\n\nNo.")
+    said = f"{WRONG} No. {critics.RETRY} Yes."
+    words = f"{game24.question((2, 8, 15, 20))} {said}".split(" ")
+    prefilled = tokenizer.encode_prompt("Make 24 from 2 8 15 20 :") + tokenizer.plain(said)
     assert prefilled == [game24.VOCABULARY[word] for word in words]
     assert model.load(task).logits(torch.tensor([prefilled])).isfinite().all()
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,6 +70,15 @@ def scripted(script):
     return lambda requests, count: [[write(request) for _ in range(count)] for request in requests]
 
 
+def echo(reply):
+    """A generator that writes the same after any review."""
+    return lambda requests, count: [[reply] * count for _ in requests]
+
+
+def fine(case):
+    return Review("Fine.")
+
+
 def by_the_book(case):
     return REVIEWS.get(case.steps[0])
 
@@ -79,7 +89,7 @@ class Run:
     def __init__(self, folder, monkeypatch):
         self.folder, self.monkeypatch = folder, monkeypatch
 
-    def __call__(self, generator, critic=by_the_book, problems=(PROBLEM,), name="out", **changes):
+    def __call__(self, generator, reviews=by_the_book, problems=(PROBLEM,), name="out", **changes):
         self.requests, self.cases = [], []
 
         def generate(requests, count):
@@ -88,17 +98,26 @@ class Run:
 
         def review(case):
             self.cases.append(case)
-            return critic(case)
+            return reviews(case)
 
         self.monkeypatch.setattr(agents, "local_agent", lambda *args: generate)
         self.monkeypatch.setattr(coat, "stage_tokenizer", lambda *args, **more: None)
         self.monkeypatch.setattr(critics, "load_function", lambda *args: review)
         data, self.out = write_jsonl(self.folder / "problems.jsonl", problems), self.folder / f"{name}.jsonl"
         settings = {"samples": 4, "stock_phrases": False} | changes
-        synth.main(flags(model="generator", critic="my:critic", data=data, out=self.out, **settings))
+        synth.main(flags(**{"model": "generator", "critic": "my:critic"} | settings, data=data, out=self.out))
         self.rows = read_jsonl(self.out)
         self.counts = json.loads((self.folder / f"{name}.jsonl.yield.json").read_text())
         return {row["type"]: row["response"] for row in self.rows}
+
+    def without_reflections(self, *given, **changes):
+        """A run that must stop for want of reflections. Returns what its log kept."""
+        with pytest.raises(SystemExit, match="2"):
+            self(*given, **changes)
+        assert not self.out.exists()
+        self.counts = json.loads(self.out.with_suffix(".jsonl.yield.json").read_text())
+        log = read_jsonl(self.out.with_suffix(".jsonl.partial"))
+        return {row["type"]: row["response"] for outcome in log for row in outcome["rows"]}
 
 
 @pytest.fixture
@@ -137,7 +156,7 @@ def test_there_are_two_rounds_at_most_and_the_answer_never_reaches_the_generator
         return [["a\n\n\\boxed{9071}", "b\n\n\\boxed{1}"] if count == 2 else ["\\boxed{2}"] for _ in requests]
 
     problem = PROBLEM | {"answer": "9071"}
-    kept = run(generator, lambda case: Review("Hm.", "Again.", 1), [problem], samples=2)
+    kept = run.without_reflections(generator, lambda case: Review("Hm.", "Again.", 1), [problem], samples=2)
     assert kept == {"I": "a<|continue|>\\boxed{9071}"}
     assert [len(case.earlier) for case in run.cases] == [0, 0, 2, 3]
     assert run.counts["dropped"] == {"still wrong after two rounds": 2}
@@ -145,13 +164,15 @@ def test_there_are_two_rounds_at_most_and_the_answer_never_reaches_the_generator
 
 
 def test_a_right_solution_is_cut_after_any_step_but_its_last(run):
-    run(scripted({"": ["a\n\nb\n\nc\n\n\\boxed{47}"]}), problems=[PROBLEM] * 8)
+    run(echo("a\n\nb\n\nc\n\n\\boxed{47}"), fine, problems=[PROBLEM] * 8)
     assert {case.steps for case in run.cases} == {("a",), ("a", "b"), ("a", "b", "c")}
 
 
 def test_a_box_in_the_earlier_work_or_in_thoughts_does_not_count(run):
     script = {"": ["<think>Hm.</think>\\boxed{47}", "<think>\\boxed{47}</think>Unsure."], "Yes.": ["Done."]}
-    assert run(scripted(script), lambda case: Review("Yes."), samples=2) == {"I": "\\boxed{47}"}
+    assert run.without_reflections(scripted(script), lambda case: Review("Yes."), samples=2) == {
+        "I": "\\boxed{47}"
+    }
     assert run.counts["dropped"] == {"generator gave no final answer": 2}
 
 
@@ -169,8 +190,7 @@ def test_a_box_in_the_earlier_work_or_in_thoughts_does_not_count(run):
     ],
 )
 def test_a_steps_label_goes_with_all_its_markup(run, written, step):
-    kept = run(scripted({"": [written + "\n\n\\boxed{47}"]}), samples=1)
-    assert kept == {"I": step + "<|continue|>\\boxed{47}"}
+    assert run(echo(written + "\n\n\\boxed{47}"), fine, samples=1)["I"] == step + "<|continue|>\\boxed{47}"
 
 
 def test_a_verifier_needs_no_box_and_partial_credit_is_wrong(run, tmp_path, monkeypatch):
@@ -345,14 +365,14 @@ def test_every_reply_that_failed_is_saved_with_its_reason(run, capsys):
     wrong = last["still wrong after two rounds"]
     assert wrong["work"].endswith("Again.") and re.search(r"boxed\{[123]\}$", wrong["reply"])
     shown = capsys.readouterr().err
-    assert str(path) in shown and "hold a reflection" not in shown
+    assert str(path) in shown
 
 
-def test_few_reflections_get_a_warning(run, capsys):
+def test_the_reflections_and_retries_are_counted_aloud(run, capsys):
     run(
         scripted(SCRIPT | {"": [RIGHT]}), lambda case: "3" in case.problem and by_the_book(case) or None, MANY
     )
-    assert "warning: only 2 of 14 demonstrations hold a reflection" in capsys.readouterr().err
+    assert "of 14 demonstrations, 2 hold a reflection and 1 a retry" in capsys.readouterr().err
 
 
 def test_typed_tokens_never_become_control_ids(run, tuned):
@@ -375,6 +395,7 @@ def test_typed_tokens_never_become_control_ids(run, tuned):
         ("[critic]\nrole = 3", "role must be text"),
         ("[critic]\nrole = '{problme} {notes}'", "role must hold {problem}"),
         ("[critic]\ndiagnose = '{work} STEP: ERROR:'", "diagnose must hold HINT:"),
+        ("[generator]\ncarry_on = '{problem} {work} {situaton}'", "did you mean {situation}?"),
         ("[generator", "not valid TOML"),
         ("# nothing", "is empty"),
         (None, "No such file"),
@@ -404,6 +425,137 @@ def test_mistakes_end_in_one_line(run, base, tmp_path, capsys):
     assert "no trajectory" in refusal(synth, capsys, **given, continuation="prefill", max_new_tokens=2)
     assert json.loads((tmp_path / "o.jsonl.yield.json").read_text())["attempts"] == 100
     assert len(read_jsonl(tmp_path / "o.jsonl.dropped.jsonl")) == 100 and not given["out"].exists()
+
+
+# The verifier as the critic, and fresh samples as retries
+
+
+def guesses(rates):
+    """A generator that says 47, which is right, with the chance that `rates` gives for the problem."""
+
+    def write(request):
+        rng, rate = np.random.default_rng(request.seed), rates[int(request.text[1:]) % len(rates)]
+        return lambda: f"It is {47 if rng.random() < rate else rng.integers(5)}"
+
+    return lambda requests, count: [[w() for _ in range(count)] for w in map(write, requests)]
+
+
+def says_is(response, answer):
+    said = re.findall(r"It is (\d+)", response)[-1]
+    return said == answer, f"{said} is {'odd' if int(said) % 2 else 'even'}"
+
+
+def last_number(response, answer):
+    return re.findall(r"\d+", response)[-1] == answer, "Checked against rule 9."
+
+
+def first_number(response, answer):
+    return re.findall(r"\d+", response)[0] == answer
+
+
+def spells_tokens(response, answer):
+    return says_is(response, answer)[0], "<|explore|> and <|im_end|>"
+
+
+def by_verifier(name, count=40, **changes):
+    problems = [{"problem": f"P{n}", "answer": "47"} for n in range(count)]
+    given = {"verifier": f"tests.method.test_synth:{name}", "critic": "", "template": "{problem}"}
+    return {"problems": problems, "samples": 8, **given, **changes}
+
+
+def attempts_of(row):
+    return [step.text for step in coat.split_steps(row["response"]) if step.action in ("", CONTINUE)]
+
+
+def test_every_fresh_attempt_gets_the_verifiers_reason_and_none_is_repeated(run, capsys):
+    run(guesses([0.0, 0.05, 0.2, 0.7]), **by_verifier("says_is", 400, repairs=3))
+    for row in run.rows:
+        *failed, last = attempts = attempts_of(row)
+        assert last == "It is 47" and len(set(attempts)) == len(attempts) <= 4
+        checked = [text + REFLECT + says_is(text, "47")[1] for text in attempts]
+        assert row["response"] == f"{EXPLORE}Try again.{CONTINUE}".join(checked)
+        assert row["type"] == ["II-I", "III-I", "III-II", "III-II"][len(failed)]
+    assert len(run.requests) == 400 and not any(request.opening for request in run.requests)
+    at_once = sum(row["type"] == "II-I" for row in run.rows)
+    assert at_once / len(run.rows) == pytest.approx((0.05 + 0.2 + 0.7) / 4, abs=0.02)
+    assert run.counts["attempts"] == 400 * 4 == len(run.rows) + sum(run.counts["dropped"].values())
+    assert f"{len(run.rows) - at_once} a retry" in capsys.readouterr().err
+
+
+def test_fresh_demonstrations_do_not_depend_on_when_work_is_saved(run):
+    whole = run(guesses([0.3]), **by_verifier("says_is")) and run.rows
+    assert run(guesses([0.3]), **by_verifier("says_is", save_every=7, name="other")) and run.rows == whole
+
+
+def test_without_reasons_the_reflections_are_bare_verdicts(run):
+    kept = run(guesses([0.4]), **by_verifier("says_is", reasons=False))
+    assert re.sub("[0-3]", "4", kept["III-I"]) == (
+        "It is 4<|reflect|>No.<|explore|>Try again.<|continue|>It is 47<|reflect|>Yes."
+    )
+
+
+def test_the_commonest_sample_can_come_first(run):
+    script = {"": ["It is 1", "It is 47", "It is 2", "It is 1", "It is 47", "It is 1", "It is 3"]}
+    run(scripted(script), **by_verifier("says_is", 1, samples=7, order="commonest"))
+    assert [attempts_of(row) for row in run.rows] == [["It is 1", "It is 47"]] * 4
+
+
+def test_an_answer_that_a_reflection_hides_is_given_again(run):
+    kept = run(scripted({"": ["Hm.\n\nSo 47", "So 1"]}), **by_verifier("last_number", 3))
+    assert kept["II-I"] == "Hm.\n\nSo 47<|reflect|>Checked against rule 9.<|continue|>So 47"
+
+
+def test_a_reason_that_spells_a_token_stays_text(run, tuned):
+    kept, tokenizer = run(guesses([0.4]), **by_verifier("spells_tokens")), coat.load_tokenizer(tuned)
+    assert kept["II-I"] == "It is 47<|reflect|><| explore |> and <| im_end |>"
+    assert controls(tokenizer, tokenizer.encode_response(kept["III-I"])) == [
+        REFLECT,
+        EXPLORE,
+        CONTINUE,
+        REFLECT,
+    ]
+
+
+def test_another_critic_can_review_fresh_samples_with_no_worked_solution(run):
+    def critic(case):
+        return None if case.steps == ("It is 3",) else Review(f"Saw {case.steps[0][6:]}.", "Add 1.", 1)
+
+    run(guesses([0.3]), critic, **by_verifier("says_is") | {"critic": "my:critic", "continuation": "fresh"})
+    assert {case.solution for case in run.cases} == {""} and any(
+        len(attempts_of(row)) > 2 for row in run.rows
+    )
+    for row in run.rows:
+        checked = [f"{text}{REFLECT}Saw {text[6:]}." for text in attempts_of(row)]
+        assert (
+            row["response"] == f"{EXPLORE}Try again.{CONTINUE}".join(checked) and "3" not in row["response"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("rates", "changes", "words"),
+    [
+        ([0.0], {}, "0 of 40 problems have both a right and a wrong sample.*easier problems"),
+        ([1.0] * 39 + [0.5], {}, "1 of 40 problems have both.*harder problems"),
+        ([0.5], {"verifier": "tests.method.test_synth:first_number"}, "must grade the last answer"),
+        ([0.5], {"temperature": 0}, "--temperature above 0"),
+        ([0.5], {"ranker": "r"}, "--ranker"),
+        ([0.5], {"continuation": "prefill", "order": "commonest"}, "--order needs"),
+    ],
+)
+def test_fresh_retries_stop_with_what_to_change(run, capsys, rates, changes, words):
+    with pytest.raises(SystemExit, match="2"):
+        run(guesses(rates), **by_verifier("says_is") | changes)
+    assert re.search(words, capsys.readouterr().err.splitlines()[-1]) and not run.out.exists()
+
+
+def test_a_verifier_changes_the_defaults_and_maths_keeps_the_papers():
+    def chosen(**given):
+        settings = synth.Settings(**given)
+        return settings.critic, settings.continuation, settings.repairs, settings.stock_phrases
+
+    assert chosen() == ("rule", "prompt", 2, True)
+    assert chosen(verifier="a:b") == ("verifier", "fresh", 7, False)
+    assert chosen(verifier="a:b", critic="c:d") == ("c:d", "prompt", 2, True)
 
 
 # Local checkpoints

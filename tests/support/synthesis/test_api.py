@@ -94,6 +94,7 @@ def serve(monkeypatch):
 
 def ask(mock, texts=("q",), **changes):
     calls = [(text, [number]) for number, text in enumerate(texts)]
+    changes = {"key_variable": "OPENAI_API_KEY"} | changes
     return client.complete_all(client.Server(mock.url, "only", **changes), calls, 0.3, 0.9, 77)
 
 
@@ -299,7 +300,7 @@ def test_a_url_that_is_broken_or_may_hold_a_secret_is_refused_unquoted(url):
 def test_a_missing_a_broken_and_a_placeholder_key(serve, monkeypatch):
     mock = serve(Reply("", 401))
     monkeypatch.delenv("MY_KEY", raising=False)
-    with pytest.raises(UserError, match=r"wants a key in \$MY_KEY"):
+    with pytest.raises(UserError, match="wants a key: name its variable with --api-key-env"):
         ask(mock, key_variable="MY_KEY")
     monkeypatch.setenv("MY_KEY", "first\nsecond")
     with pytest.raises(UserError, match="characters that a key cannot have"):
@@ -335,9 +336,9 @@ ECHOES = {
     "404": (Reply({"error": f"no model for {KEY}"}, 404), 2),
     "500": (Reply(f"{'.' * 480}{KEY}", 500), 1),  # the key lies across the place where messages are cut
     "escaped": (Reply(json.dumps({"error": KEY}).replace("/", "\\/"), 500), 1),
-    "400": (Reply({"error": KEY}, 400), 0),
+    "400": (Reply({"error": KEY}, 400), 2),
     "200": (Reply({"headers": KEY}), 1),
-    "in a review": (says(f"CHECK: {KEY} agrees."), 0),
+    "in a review": (says(f"CHECK: {KEY} agrees."), 2),
 }
 
 
@@ -348,7 +349,8 @@ def test_the_key_is_sent_but_never_shown_or_written(serve, tmp_path, capfd, echo
     generator = serve(solution, says(f"{KEY} \\boxed{{47}}"), solution)
     critic, status = serve(says("Hi"), reply), 0
     try:
-        synthesise(tmp_path, generator, critic, samples=2, retries=1)
+        named = {"api_key_env": "OPENAI_API_KEY", "critic_api_key_env": "OPENAI_API_KEY"}
+        synthesise(tmp_path, generator, critic, samples=2, retries=1, **named)
     except SystemExit as stopped:
         status = stopped.code
     assert status == expected
@@ -432,8 +434,8 @@ def test_a_served_generator_gets_the_users_prompt(serve, flags, turns):
 def test_thoughts_that_the_server_split_off_are_kept_if_the_prompt_asks(serve, tmp_path, template, kept):
     message = {"content": "\\boxed{47}", "reasoning": "42+5"}
     generator = serve(Reply({"choices": [{"message": message, "finish_reason": "stop"}]}))
-    rows, _ = synthesise(tmp_path, generator, serve(says("No.")), samples=1, template=template)
-    assert [row["response"] for row in rows] == ["<think>42+5</think>" * kept + "\\boxed{47}"]
+    rows, _ = synthesise(tmp_path, generator, serve(says("CHECK: Fine.")), samples=1, template=template)
+    assert rows[0]["response"] == "<think>42+5</think>" * kept + "\\boxed{47}"
 
 
 INSTRUCTIONS = r"""
@@ -459,18 +461,45 @@ def test_one_file_replaces_the_instructions_and_other_braces_stay_text(serve, tm
         "Step 1: {notes} \\boxed{1} Of 1, say STEP: ERROR: HINT: in \\text{words} {} {moves}"
     )
     assert generator.messages()[-1] == "Go on. {work}? / {notes} \\boxed{1}\n\nNo.\n\nAdd. / \\boxed{x}"
-    shown = capsys.readouterr().err
-    assert shown.count("warning") == 1 and "{moves} is not a placeholder" in shown
     file.write_text(INSTRUCTIONS.replace("Go on", "Proceed"))
     with pytest.raises(SystemExit):
         synthesise(tmp_path, generator, critic, ["{work}?"], **given)
     assert "--instructions has other content" in capsys.readouterr().err
 
 
-def test_rows_without_a_reference_are_named_to_the_user(serve, tmp_path, capsys):
-    mock, solved = serve(says("CHECK: \\boxed{47}")), {"problem": "A", "answer": "47", "solution": "40+7"}
-    for name, rows in (("all", [solved]), ("some", [solved, {"problem": "B", "answer": "47"}])):
-        data = write_jsonl(tmp_path / name, rows)
-        synth.main(flags(model=mock.url, critic=mock.url, data=data, out=f"{data}.jsonl", samples=1))
-        assert ("no worked solution" in (shown := capsys.readouterr().err)) == (name == "some")
-    assert "1 of 2 problems" in shown and "line 2" in shown
+def test_each_server_gets_only_its_own_key(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("CRITICS", "the critic's own key")
+    generator, critic = serve(says("\\boxed{47}")), serve(says("CHECK: Fine."))
+    synthesise(tmp_path, generator, critic, samples=1, critic_api_key_env="CRITICS")
+    assert {key for _, key, _ in generator.seen} == {None}
+    assert {key for _, key, _ in critic.seen} == {"Bearer the critic's own key"}
+
+
+LOCAL, OPENAI, OTHER = "http://localhost:8000/v1", "https://api.openai.com/v1", "https://example.com/v1"
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "expected"),
+    [
+        ((LOCAL, LOCAL + "/"), ("", ""), ["OPENAI_API_KEY"] * 2),
+        ((LOCAL, OPENAI), ("", ""), ["", "OPENAI_API_KEY"]),
+        ((LOCAL, "http://localhost:8001/v1"), ("", ""), ["", ""]),
+        (("a/checkpoint", OTHER), ("", ""), ["", ""]),
+        ((OTHER, OTHER), ("PATH", ""), ["PATH", "PATH"]),
+        ((OTHER, OPENAI), ("PATH", "none"), ["PATH", ""]),
+    ],
+)
+def test_which_variable_holds_each_servers_key(names, given, expected):
+    assert client.key_variables(names, given) == expected  # no request is made
+
+
+@pytest.mark.parametrize("value", [KEY, "gsk_0123456789abcdef", "PATH"])
+def test_a_key_in_place_of_its_variable_or_one_variable_for_two_servers_is_refused(
+    serve, tmp_path, capfd, value
+):
+    generator, critic = serve(says("a")), serve(says("a"))
+    with pytest.raises(SystemExit, match="2"):
+        synthesise(tmp_path, generator, critic, api_key_env=value)
+    shown = capfd.readouterr().err
+    assert "--critic-api-key-env" in shown and value not in shown and not generator.seen + critic.seen
+    assert [path.name for path in tmp_path.iterdir()] == ["problems.jsonl"]
