@@ -57,7 +57,7 @@ def verifier(response: str, answer: str, row: dict[str, Any]) -> tuple[bool, str
         return False, "not an expression: no"
     used = sorted(map(int, re.findall(r"\d+", attempts[-1])), reverse=True)
     if used != row["numbers"]:
-        return False, f"{spell(used)} vs {spell(row['numbers'])}: no"
+        return False, f"{used} vs {row['numbers']}: no"
     lines: list[str] = []
     try:
         right = work_out(ast.parse(attempts[-1], mode="eval").body, lines) == row["target"]
@@ -67,10 +67,6 @@ def verifier(response: str, answer: str, row: dict[str, Any]) -> tuple[bool, str
 
 
 # The problems
-
-
-def spell(numbers: Sequence[int]) -> str:
-    return " ".join(map(str, numbers))
 
 
 def in_one_order(expression: str) -> str:
@@ -98,7 +94,7 @@ def problems() -> Iterator[dict[str, Any]]:
     seen = set()
     for item in reasoning_gym.create_dataset("countdown", seed=0, size=10**6, **limits):
         numbers, target = sorted(item["metadata"]["numbers"], reverse=True), item["metadata"]["target"]
-        problem, answer = f"Use {spell(numbers)} to make {target}", in_one_order(item["answer"])
+        problem, answer = "Use {} {} {} to make {}".format(*numbers, target), in_one_order(item["answer"])
         row = {"problem": problem, "answer": answer, "numbers": numbers, "target": target}
         if problem not in seen and verifier(answer, answer, row)[0]:  # a few of its targets are rounded
             seen.add(problem)

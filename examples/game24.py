@@ -93,6 +93,11 @@ def verifier(response: str, answer: str) -> bool:
     return outcome(response, answer) == 24
 
 
+def final_moves(response: str) -> str | None:
+    """A response's answer in one spelling, right or wrong, for a majority vote to compare."""
+    return " ; ".join(sorted(re.findall(r"\d+ [-+*/] \d+", response)[-3:])) or None
+
+
 # The puzzles, and a solver
 
 

@@ -1,9 +1,7 @@
 """Verifiers, and the code of docs/tasks.md."""
 
-import importlib
 import json
 import re
-import runpy
 import shlex
 import signal
 import sys
@@ -228,37 +226,32 @@ def page_files(tmp_path, monkeypatch):
         monkeypatch.delitem(sys.modules, name, raising=False)
 
 
-def test_the_pages_countdown_check(page_files):
-    check, gold = importlib.import_module("countdown").check, '{"target": 24, "numbers": [3, 3, 8, 8]}'
-    wrong = [
-        "3 * 8",
-        "3 * 8 # 3 8",
-        "3 + 3 + 8 + 8",
-        "8 / (3 - 3) + 8",
-        "8 ** 8 ** 3 ** 3",
-        "print(3, 3, 8, 8)",
-        "(",
-        "",
+@pytest.mark.parametrize("task", ["arc_agi", "prime_factorization"])
+def test_the_pages_gym_verifier_scores_as_reasoning_gym_does(task, page_files, tmp_path):
+    """One task has tuples in its metadata, and the other's scorer raises on nonsense."""
+    pytest.importorskip("reasoning_gym")
+    source = (tmp_path / "gym_task.py").read_text().replace("word_sorting", task)
+    exec(source.replace("4096", "1").replace("256", "3"), {"__name__": "__main__"})
+    rows = read_jsonl("gym_test.jsonl")
+    rows = [
+        row | {"response": f"<answer>{said}</answer>"} for row in rows for said in (row["answer"], "no idea")
     ]
-    assert [check(f"<answer>{text}</answer>", gold) for text in wrong] == [0.1] * len(wrong)
-    assert check("<answer>1</answer> No: <answer> 8 / (3 - 8 / 3) </answer>", gold) == 1
-    assert check("8 / (3 - 8 / 3)", gold) == 0
+    evaluate.main(flags(responses=write_jsonl("r.jsonl", rows), verifier="gym_task:check", out="graded"))
+    assert [row["correct"] for row in read_jsonl("graded/responses.jsonl")] == [True, False] * 3
 
 
-@pytest.mark.parametrize("task", ["countdown", "gym"])
-def test_the_pages_commands_take_a_task_from_its_file_to_ppo_and_evaluation(task, page_files, tmp_path):
+def test_the_pages_commands_take_a_task_from_its_file_to_ppo_and_evaluation(page_files, tmp_path):
     """The model is first taught to give one wrong answer, in tags."""
-    if task == "gym":
-        pytest.importorskip("reasoning_gym")
+    pytest.importorskip("reasoning_gym")
     update_json(
         write_model(tmp_path / "base", max_position_embeddings=1024) / "tokenizer_config.json",
         chat_template=PLAIN,
     )
-    block = re.search(rf"```sh\n(python {task}.*?)```", PAGE, re.S)[1].replace("\\\n", "")
+    block = re.search(r"```sh\n(python gym.*?)```", PAGE, re.S)[1].replace("\\\n", "")
     make, train, measure = (shlex.split(line.replace("$MODEL", "sft"))[1:] for line in block.splitlines())
-    runpy.run_path(make[0], run_name="__main__")
-    rows = read_jsonl(f"{task}_train.jsonl")[:4] + read_jsonl(f"{task}_test.jsonl")[:4]
-    said = "<answer>1</answer>" if task == "countdown" else "<answer>a</answer>"
+    exec((tmp_path / make[0]).read_text().replace("4096", "4").replace("256", "4"), {"__name__": "__main__"})
+    rows = read_jsonl("gym_train.jsonl")[:4] + read_jsonl("gym_test.jsonl")[:4]
+    said = "<answer>a</answer>"
     taught = write_jsonl(tmp_path / "taught.jsonl", [row | {"response": said} for row in rows])
     prompt = train[train.index("--template") : train.index("--verifier")]
     sft.main(prompt + flags(model="base", data=taught, out="sft", steps=40, batch_size=2, lr=0.01))
@@ -267,14 +260,11 @@ def test_the_pages_commands_take_a_task_from_its_file_to_ppo_and_evaluation(task
     assert (train[0], measure[0]) == ("ppo.py", "evaluate.py")
     ppo.main(train[1:] + small + flags(steps=2, rollout_size=4))
     evaluate.main(measure[1:] + small)
-    credit = 0.1 if task == "countdown" else 0.0
-    (result,) = json.loads((tmp_path / "runs" / f"{task}-test" / "results.json").read_text()).values()
-    assert (result["accuracy"], result["cut_off"], result["mean_score"]) == pytest.approx((0, 0, credit))
-    samples = read_jsonl(tmp_path / "runs" / task / "samples.jsonl")
-    assert {row["reward"] for row in samples if row["response"] == said} == {credit - 1}
-    if task == "gym":  # its scorer needs the metadata, which must have come through PPO's file
-        rows = [row | {"response": f"<answer>{row['answer']}</answer>"} for row in samples]
-        evaluate.main(
-            flags(responses=write_jsonl("golds.jsonl", rows), verifier="gym_task:check", out="golds")
-        )
-        assert all(row["correct"] for row in read_jsonl("golds/responses.jsonl"))
+    (result,) = json.loads((tmp_path / "runs" / "gym-test" / "results.json").read_text()).values()
+    assert (result["accuracy"], result["cut_off"], result["mean_score"]) == pytest.approx((0, 0, 0))
+    samples = read_jsonl(tmp_path / "runs" / "gym" / "samples.jsonl")
+    assert {row["reward"] for row in samples if row["response"] == said} == {-1}
+    # Its scorer needs the entry, which must have come through PPO's file.
+    rows = [row | {"response": f"<answer>{row['answer']}</answer>"} for row in samples]
+    evaluate.main(flags(responses=write_jsonl("golds.jsonl", rows), verifier="gym_task:check", out="golds"))
+    assert all(row["correct"] for row in read_jsonl("golds/responses.jsonl"))

@@ -13,7 +13,7 @@ from critics import LEAK, SILENT, UNPARSABLE, Case, Review
 from support.data.problems import read_problems
 from support.errors import UserError
 from support.settings import Common
-from support.synthesis import arithmetic
+from support.synthesis import arithmetic, leaks
 from tests.fixtures.tiny import shared
 
 WRONG = Case("What is 6*7+5?", "47", "6*7=42\n42+5=47", (), ("6*7=48.", "48+5=53, so \\boxed{53}."), False)
@@ -187,7 +187,7 @@ def test_the_rule_finds_a_planted_error_and_never_hints_the_answer(name):
         answer = case.answer.replace(",", "")
         if answer in re.findall(r"\d+(?:\.\d+)?", review.hint):  # only as a number that was in view
             in_view = " ".join([case.problem, *steps[: review.bad_step]]).replace(",", "").lower()
-            words = dict(enumerate(critics.NUMBER_WORDS.split())).get(float(answer), answer)
+            words = dict(enumerate(leaks.NUMBER_WORDS.split())).get(float(answer), answer)
             assert re.search(f"{answer}|{words}", in_view)
     assert planted > 500 and found > 0.97 * planted
 

@@ -457,9 +457,9 @@ def spells_tokens(response, answer):
     return says_is(response, answer)[0], "<|explore|> and <|im_end|>"
 
 
-def by_verifier(name, count=40, **changes):
+def by_verifier(function, count=40, **changes):
     problems = [{"problem": f"P{n}", "answer": "47"} for n in range(count)]
-    given = {"verifier": f"tests.method.test_synth:{name}", "critic": "", "template": "{problem}"}
+    given = {"verifier": f"tests.method.test_synth:{function}", "critic": "", "template": "{problem}"}
     return {"problems": problems, "samples": 8, **given, **changes}
 
 
