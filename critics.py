@@ -11,6 +11,7 @@ from typing import Any
 
 from agents import Agent, Request
 from support.errors import UserError
+from support.grading import after_thought
 from support.plugins import load_function
 from support.synthesis import arithmetic, instructions, leaks
 
@@ -83,7 +84,7 @@ def gives_away(review: Review, case: Case) -> bool:
 
 
 def parse_reply(reply: str, case: Case) -> Verdict:
-    reply = reply.rpartition("</think>")[2]  # a reasoning model's thoughts are not its reply
+    reply = after_thought(reply)  # a reasoning model's thoughts are not its reply
     labelled = re.findall(r"^[ \t*#>-]*(check|step|error|hint)[ \t*]*:[\s*]*(\S.*)$", reply, re.I | re.M)
     lines = {label.lower(): text.strip().removesuffix("**") for label, text in labelled}
     number = re.fullmatch(r"(?:step\s*)?(\d{1,4})\W*", lines.get("step", ""), re.IGNORECASE)

@@ -24,7 +24,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -36,14 +36,16 @@ from agents import Agent, Ranker, Request
 from coat import CONTINUE, EXPLORE, REFLECT, Step
 from critics import Case, Critic
 from support import cli
-from support.data.problems import REPLACED, Problem, read_problems
-from support.data.responses import reviewer
+from support.data.columns import REPLACED
+from support.data.fields import Row
+from support.data.problems import Problem, read_problems
+from support.data.responses import own_verifier, reviewer
 from support.errors import UserError
-from support.grading import last_box
+from support.grading import after_thought, last_box
 from support.metrics import say
 from support.models import prompts
 from support.outputs import atomic, runs
-from support.settings import FREE, Count, Input, NonNegative, Positive, Share, Whole, require
+from support.settings import FREE, Count, Input, NonNegative, Positive, Share, Was, Whole, require
 from support.synthesis import client, instructions, steps, tally
 from support.training import ranks
 
@@ -56,31 +58,26 @@ OPENINGS = {
 }
 BOXED = {"form": "in \\boxed{}", "shown": "\\boxed{47}"}
 AS_ASKED = {"form": "in the form that the problem asks for", "shown": "47"}
-SIDE_FILES = (".dropped.jsonl", ".yield.json")
 Continuation = Literal["auto", "prompt", "prefill", "fresh"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(sample.Sampling):
     model: Input = ""  # the generator: a checkpoint, or the URL of an OpenAI-compatible server
-    critic: Input = ""  # a checkpoint, a URL, module:name, verifier (with a --verifier), or else rule
+    critic: Annotated[Input, Was("rule")] = ""  # a checkpoint, a URL, module:name, verifier or rule
     ranker: Input = ""  # a scalar-head checkpoint; without one, a trajectory is drawn at random
     instructions: Input = ""  # a TOML file that replaces texts of recipes/synthesis/instructions.toml
     samples: Count = 100  # K: first solutions to each problem (paper)
     drafts: Count = 4  # right solutions, and as many wrong ones, to review (paper); if fresh, chains to make
-    repairs: Whole = 0  # m: the most rounds of review and continuation; 0 means 2 (paper), or 7 if fresh
+    repairs: Annotated[Whole, Was(2)] = 0  # m: the most rounds of review; 0 means 2 (paper), or 7 if fresh
     temperature: NonNegative = 0.3  # the generator's (paper)
     max_new_tokens: Count = 2048  # the generator's (paper)
     critic_temperature: NonNegative = 0.2  # (paper)
     critic_max_new_tokens: Count = 256  # (paper)
-    continuation: Continuation = "auto"  # ask for the rest (prompt), prefill the work, or sample anew (fresh)
-    order: Literal["sampled", "commonest"] = (
-        "sampled"  # of a fresh chain; greedy decoding can learn the second
-    )
+    continuation: Annotated[Continuation, Was("prompt")] = "auto"  # how to retry: prompt, prefill or fresh
+    order: Literal["sampled", "commonest"] = "sampled"  # of a chain's attempts: sampled, or commonest first
     reasons: bool = True  # false gives the verifier's bare verdicts in place of its reasons
-    stock_phrases: bool | None = (
-        None  # open reflect and explore steps with a phrase (paper); not a verifier's
-    )
+    stock_phrases: Annotated[bool | None, Was(True)] = None  # open a review with a varying phrase (paper)
     verify_repairs: Share = 0.0  # share of repaired trajectories whose answer is then verified (ours)
     in_turn: Annotated[bool, FREE] = False  # keep one checkpoint in memory at a time, and reload as needed
     critic_slots: Annotated[Whole, FREE] = 0  # --slots for a critic that is a checkpoint; 0 means the same
@@ -96,7 +93,7 @@ class Settings(sample.Sampling):
     def __post_init__(self) -> None:
         super().__post_init__()
         choose = functools.partial(object.__setattr__, self)
-        choose("critic", self.critic or ("verifier" if self.verifier else "rule"))
+        choose("critic", self.critic or ("verifier" if own_verifier(self.verifier) else "rule"))
         if self.continuation == "auto":
             choose("continuation", "fresh" if self.critic == "verifier" else "prompt")
         choose("repairs", self.repairs or (7 if self.fresh else 2))
@@ -131,8 +128,8 @@ class Job:
     keeps_thoughts: bool = False  # the prompt asks for <think> tags, so they hold the solution
     asks_for_box: bool = True  # the prompt asks for a boxed answer, or there is no --verifier
     samples: tuple[int, int] = (0, 0)  # how many first solutions were right, and how many wrong
-    rows: list[dict[str, Any]] = field(default_factory=list)  # the demonstrations that were kept
-    replies: list[dict[str, Any]] = field(default_factory=list)  # the replies that were dropped
+    rows: list[Row] = field(default_factory=list)  # the demonstrations that were kept
+    replies: list[Row] = field(default_factory=list)  # the replies that were dropped
 
     def seed(self) -> list[int]:
         return [self.number, int(self.rng.integers(2**31))]
@@ -183,7 +180,7 @@ def to_draft(job: Job, kind: str, settled: list[Step], reply: str | None, team: 
     """The generator's reply as a list of one draft, or an empty list if it has no final answer."""
     text = coat.ACTION_PATTERN.sub("\n\n", reply or "")
     if not job.keeps_thoughts:
-        text = text.rpartition("</think>")[2]  # a reasoning model's thoughts are not its solution
+        text = after_thought(text)  # a reasoning model's thoughts are not its solution
     fresh = [Step(CONTINUE, words) for words in team.split(text) if words]
     if not fresh or (job.needs_box and last_box(as_text(fresh)) is None):
         reason = "generator cut off or refused" if reply is None else "generator gave no final answer"
@@ -367,7 +364,7 @@ def chain_samples(jobs: Sequence[Job], team: Team, settings: Settings) -> list[D
 # The script
 
 
-def demonstration(draft: Draft) -> dict[str, Any]:
+def demonstration(draft: Draft) -> Row:
     row = draft.job.problem.row()
     if "type" in row:  # the user's own `type` column, such as MATH's subject, moves to replaced_fields
         row[REPLACED] = json.dumps(json.loads(row.get(REPLACED, "{}")) | {"type": row["type"]})
@@ -402,9 +399,9 @@ def assemble_team(settings: Settings, texts: instructions.Texts = instructions.D
     return Team(generator, critic, ranker, judge, split, texts)
 
 
-def conclude(outcomes: Sequence[tally.Outcome], settings: Settings) -> list[dict[str, Any]]:
+def conclude(outcomes: Sequence[tally.Outcome], side_files: list[Path], settings: Settings) -> list[Row]:
     """Say what was kept and dropped. Returns the demonstrations, unless they could teach no reflection."""
-    dropped, counts = (atomic.beside(Path(settings.out), end) for end in SIDE_FILES)
+    dropped, counts = side_files
     replies = [reply for each in outcomes for reply in each.get("replies", ())]  # stored logs may have none
     ranks.on_first(lambda: atomic.write_jsonl(dropped, replies))
     say(f"wrote {len(replies)} dropped replies, with their reasons, to {dropped}")
@@ -429,21 +426,22 @@ def run(settings: Settings) -> None:
     texts = instructions.read(settings.instructions)
     ranks.start(settings)
     runs.check(settings, "synth")
+    side_files = runs.side_files(settings, ".dropped.jsonl", ".yield.json")
     problems = [replace(p, problem=coat.problem_text(p)) for p in read_problems(settings.data, settings)]
 
     def new_job(number: int, problem: Problem, prompt: str) -> Job:
         job = Job(number, problem, np.random.default_rng([settings.seed, number]))
         job.keeps_thoughts = "<think>" in settings.template + settings.system + problem.problem
-        job.needs_box = not settings.verifier
+        job.needs_box = not own_verifier(settings.verifier)
         job.asks_for_box = job.needs_box or coat.BOX in prompt + problem.problem
         return job
 
-    def make(log: Path) -> list[dict[str, Any]]:
+    def make(log: Path) -> list[Row]:
         team = assemble_team(settings, texts)
         tokenizer = None if client.is_url(settings.model) else coat.stage_tokenizer(settings, show=problems)
         prompt = tokenizer.prompt if tokenizer else settings.system + agents.served_template(settings)
 
-        def work(numbered: Sequence[tuple[int, Problem]]) -> list[dict[str, Any]]:
+        def work(numbered: Sequence[tuple[int, Problem]]) -> list[Row]:
             jobs = [new_job(number, problem, prompt) for number, problem in numbered]
             for draft in (chain_samples if settings.fresh else synthesise)(jobs, team, settings):
                 draft.job.rows.append(demonstration(draft))
@@ -453,7 +451,8 @@ def run(settings: Settings) -> None:
             return [{key: getattr(job, key) for key in saved} for job in jobs]
 
         chunk = settings.save_every * ranks.count()
-        return conclude(runs.in_chunks(work, list(enumerate(problems)), chunk, log, "problems"), settings)
+        outcomes = runs.in_chunks(work, list(enumerate(problems)), chunk, log, "problems")
+        return conclude(outcomes, side_files, settings)
 
     runs.make_file(settings, "synth", make)
 

@@ -343,7 +343,12 @@ def test_a_log_that_a_release_began_is_continued(run):
     log, record = (run.out.with_suffix(f".jsonl.{end}") for end in ("partial", "settings.json"))
     write_jsonl(log, [{key: row[key] for key in ("rows", "attempts", "dropped")} for row in read_jsonl(log)])
     stored = json.loads(record.read_text())
-    del stored["repairs"], stored["instructions"], stored["inputs"]["instructions"]
+    del (
+        stored["defaults_version"],
+        stored["repairs"],
+        stored["instructions"],
+        stored["inputs"]["instructions"],
+    )
     record.write_text(json.dumps(stored))
     run(erratic, moody, MANY)
     assert (run.out.read_bytes(), run.counts) == (whole, counts)
@@ -425,6 +430,14 @@ def test_mistakes_end_in_one_line(run, base, tmp_path, capsys):
     assert "no trajectory" in refusal(synth, capsys, **given, continuation="prefill", max_new_tokens=2)
     assert json.loads((tmp_path / "o.jsonl.yield.json").read_text())["attempts"] == 100
     assert len(read_jsonl(tmp_path / "o.jsonl.dropped.jsonl")) == 100 and not given["out"].exists()
+
+
+@pytest.mark.parametrize("end", [".dropped.jsonl", ".yield.json"])
+def test_a_users_own_file_beside_the_output_is_not_replaced(run, end):
+    (mine := run.folder / f"out.jsonl{end}").write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        run(scripted(SCRIPT))
+    assert mine.read_text() == "mine" and not run.requests
 
 
 # The verifier as the critic, and fresh samples as retries
