@@ -6,7 +6,7 @@ from typing import Any
 
 from support.data import fields
 from support.data.chats import is_chat, replies, split_chat, with_thought
-from support.data.fields import ANSWERS, CHATS, PROBLEMS, SOLUTIONS, Row, first, nested, text_of
+from support.data.fields import ANSWERS, CHATS, PROBLEMS, SOLUTIONS, Row, first, nested, own_verifier, text_of
 from support.data.layouts import ANSWER_LINE, chat_text, in_context, in_our_layout, layout_of, multiple_choice
 from support.errors import UserError
 from support.settings import Common
@@ -17,11 +17,6 @@ RESULTS = ("correct", "score", "step", "reward", "reward_parts", "pieces", "valu
 RESERVED = (*OURS, *fields.ADDED, *RESULTS, "graded_by", "reasoning_content")
 REPLACED = "replaced_fields"  # in our files: what the user's file had under those names, as JSON
 RESPONSES = ("completion", "output", *CHATS)  # where a response may be, in a row that has no `response`
-
-
-def own_verifier(spec: str) -> bool:
-    """Does --verifier name a function of the user's? `builtin` asks for our grader by name."""
-    return spec not in ("", "builtin")
 
 
 def is_ours(row: Row) -> bool:

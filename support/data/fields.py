@@ -30,6 +30,11 @@ def field_name(name: str) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
+def own_verifier(spec: str) -> bool:
+    """Does --verifier name a function of the user's? `builtin` asks for our grader by name."""
+    return spec not in ("", "builtin")
+
+
 def statuses(row: Row) -> list[str]:
     """Fields named `..._status`. In a row that brings the start of a response, they describe that start."""
     return [name for name in row if field_name(name).endswith("_status")]

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from support.data import columns
+from support.data import columns, fields
 from support.data.chats import answers_another_turn
-from support.data.columns import REPLACED, own_verifier
-from support.data.fields import ANSWERS, MAX_TEXT, SOLUTIONS, VERBATIM, Row, first, nested, statuses, text_of
+from support.data.columns import REPLACED
+from support.data.fields import ANSWERS, MAX_TEXT, SOLUTIONS, Row, first, nested, own_verifier, text_of
 from support.data.formats import read_rows
 from support.data.layouts import NOTE, OUTSIDE, SKIP
 from support.errors import UserError
@@ -95,15 +95,15 @@ def source_problems(source: str, settings: Common, detect: bool = False) -> Iter
     for number, (where, raw) in enumerate(itertools.islice(rows, settings.limit or None), 1):
         try:
             row = columns.in_our_names(raw, settings)
-            fields = raw | columns.replaced_in(raw) if REPLACED in raw else raw
+            given = raw | columns.replaced_in(raw) if REPLACED in raw else raw
             held = columns.held_responses(raw, row, settings, detect)
             for variant in (variants := columns.response_rows(row, held, settings)):
                 problem = to_problem(variant, where, settings)
-                own = columns.narrowed(fields, held, variant["response"]) if len(variants) > 1 else {}
+                own = columns.narrowed(given, held, variant["response"]) if len(variants) > 1 else {}
                 own = {"problem_id": number} | own if own and not problem.problem else own  # for by_problem
                 if answers_another_turn(held, problem.problem):
                     variant[SKIP] = "the reply is to a later turn; name the chat with --problem-field"
-                yield replace(problem, fields=fields, source=source, raw=raw, copied=own), variant
+                yield replace(problem, fields=given, source=source, raw=raw, copied=own), variant
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
 
@@ -111,8 +111,8 @@ def source_problems(source: str, settings: Common, detect: bool = False) -> Iter
 def missing(name: str, problem: Problem, row: Row) -> UserError:
     if name in row:
         return UserError(f"{problem.where}: the {name} is empty")
-    fields = ", ".join(row) or "(none)"
-    return UserError(f"{problem.where}: no {name} among the fields {fields}; see --{name}-field")
+    names = ", ".join(row) or "(none)"
+    return UserError(f"{problem.where}: no {name} among the fields {names}; see --{name}-field")
 
 
 def graded_by(row: Row) -> str:
@@ -177,8 +177,8 @@ def usable(source: str, settings: Common, need: Sequence[str]) -> tuple[list[Pro
 
 def identity(problem: Problem) -> tuple[str, ...]:
     """Equal for two rows with the same problem, and the same response or start of one."""
-    texts = [problem.problem or problem.answer, *(problem.extra.get(name, "") for name in VERBATIM)]
-    labels = [str(problem.extra[name]) for name in statuses(problem.extra)]
+    texts = [problem.problem or problem.answer, *(problem.extra.get(name, "") for name in fields.VERBATIM)]
+    labels = [str(problem.extra[name]) for name in fields.statuses(problem.extra)]
     numbers = (label.removeprefix("+").removesuffix(".0") for label in labels)  # +1 is 1, and 0 is none
     return *(text_key(str(text)) for text in texts), *(number for number in numbers if number != "0")
 

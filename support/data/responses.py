@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from support import plugins
-from support.data.columns import own_verifier as own_verifier
 from support.data.fields import added_names, first, with_plain_names
+from support.data.fields import own_verifier as own_verifier
 from support.data.problems import Problem
 from support.errors import UserError
 from support.grading import is_correct, judge
