@@ -7,10 +7,8 @@ It runs a list of commands, and goes on if one fails. The report quotes how each
 all that they printed. The random models take up to 16 GB of disk in --out while it runs.
 """
 
-import importlib.util
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,6 +20,7 @@ from typing import Literal
 
 import torch
 
+from benchmarks import speed
 from support import cli
 from support.errors import RunError, UserError
 from support.metrics import say, wilson_interval
@@ -31,6 +30,10 @@ from support.settings import require
 
 ROOT = Path(__file__).resolve().parents[1]
 QUOTED = 16  # lines of a command's output
+WORK = (  # for speed.py: 128 responses of 256 tokens on average
+    "--limit 32 --samples 4 --slots 128 --max-new-tokens 768 --temperature 1 --peer-cache dynamic "
+    "--step-prompts 32 --step-samples 4 --step-tokens 768 --recompute --rounds 1"
+)
 REHEARSAL = {  # flags that shrink a command, by the first word of its name
     "tests": "-m '' tests/cuda/test_cuda.py -k 'preflight and one'",
     "toy": "--steps 80 --width 32 --layers 1 --lr 1e-2 --train-problems 60 --test-problems 8",
@@ -38,8 +41,7 @@ REHEARSAL = {  # flags that shrink a command, by the first word of its name
     "ppo": "--steps 2 --rollout-size 4 --max-new-tokens 12 --micro-tokens 64",
     "preflight": "--rollout-size 4 --max-new-tokens 12 --micro-tokens 64",
     "evaluate": "--max-new-tokens 12",
-    "weights": "--shape tiny --prompt-tokens 10 --response-tokens 6",
-    "speed": "--limit 2 --step-prompts 2 --max-new-tokens 18 --step-tokens 18",
+    "speed": "--shape tiny --limit 2 --step-prompts 2 --max-new-tokens 18 --step-tokens 18",
 }
 
 
@@ -51,9 +53,9 @@ class Settings:
     compile: bool = False  # measure speed with torch.compile, which adds some minutes
 
 
-def commands(settings: Settings, folder: Path) -> Iterator[tuple[str, str]]:
+def commands(settings: Settings, scratch: str) -> Iterator[tuple[str, str]]:
     """Each one's name, and what follows `python -m`."""
-    on, scratch = f"--device {settings.device} --precision bf16", shlex.quote(str(folder))
+    on = f"--device {settings.device} --precision bf16"
     if "tests" in settings.only:
         yield "tests", "pytest -q -p no:cacheprovider --continue-on-collection-errors -m cuda"
     if "toy" in settings.only:  # the demo's way to PPO, without the ORM and the restart states
@@ -66,19 +68,11 @@ def commands(settings: Settings, folder: Path) -> Iterator[tuple[str, str]]:
         yield "ppo", f"ppo {recipe} --model {at}sft {train} --out {at}ppo --steps 20"
         for name in ("sft", "ppo"):
             yield f"evaluate-{name}", f"evaluate {recipe} --model {at}{name} {test} --out {at}scores-{name}"
-    peers = "generate" * bool(importlib.util.find_spec("transformers"))
-    peers += " vllm" * bool(importlib.util.find_spec("vllm"))
+    peers = " ".join(name for name in ("generate", "vllm") if speed.is_installed(name))
     for shape in (shape for shape in ("1.5B", "7B") if shape in settings.only):
         trains = shape == "1.5B"  # one GPU cannot train the 7B
-        yield f"weights-{shape}", f"benchmarks.shapes --shape {shape} --out {scratch}/random"
-        speed = (
-            f"benchmarks.speed --model {scratch}/random/model --data {scratch}/random/problems.jsonl {on} "
-            f"--only ours {peers} {'ours-gae' * trains} --rounds 1 --temperature 1 --peer-cache dynamic "
-            "--limit 32 --samples 4 --slots 128 --max-new-tokens 768 "
-            f"--step-prompts 32 --step-samples 4 --step-tokens 768 --recompute --compile {settings.compile}"
-        )
-        yield f"speed-{shape}", speed
-        shutil.rmtree(folder / "random", ignore_errors=True)  # the caller has run that command by now
+        work = f"--shape {shape} --out {scratch} {on} --compile {settings.compile} {WORK}"
+        yield f"speed-{shape}", f"benchmarks.speed {work} --only ours {peers} {'ours-gae' * trains}"
         if trains and settings.device == "cuda":
             yield "memory", f"benchmarks.memory --shape {shape} --rollout-size 128 --max-new-tokens 768"
 
@@ -113,7 +107,7 @@ def run(settings: Settings) -> None:
         atomic.write_text(out / "report.md", [f"# nanosatori on this machine\n\n{state}\n", *sections])
 
     with runs.lock(out / "logs" / ".lock", out), tempfile.TemporaryDirectory(dir=out) as scratch:
-        for name, command in commands(settings, Path(scratch)):
+        for name, command in commands(settings, shlex.quote(scratch)):
             words = shlex.split(f"{command} {REHEARSAL.get(name.partition('-')[0], '') * rehearsal}")
             log, began = out / "logs" / f"{name}.log", time.monotonic()
             status = execute(words, log, settings.device)

@@ -9,7 +9,6 @@ run it on the stand-in for one, as docs/scale.md shows.
 
 import json
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,9 @@ from support import cli
 from support.errors import RunError, UserError
 from support.metrics import say
 from support.models import hub
-from support.outputs import atomic
 from support.training import ranks
 
 MOST = 1.15  # the plan over the reserved peak
-TOKENS = 151668  # Qwen2.5's, with the action tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,31 +36,22 @@ class Settings(ppo.Settings):
 
 def write_zeros(folder: Path, config: dict[str, Any], head: model.Head) -> None:
     """A model whose safetensors file is a header and then a hole, which takes no disk and reads as zeros."""
-    with torch.device("meta"):
-        blank = model.Transformer(model.read_architecture(config, str(folder)), head)
+    blank, _ = shapes.write_config(folder, config, head)
     entries, size = {}, 0
     for name, weight in blank.named_parameters():
         start, size = size, size + 2 * weight.numel()
         entries[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, size]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    folder.mkdir()
     with (folder / hub.SINGLE).open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + size)
-    token_ids = shapes.make_tokenizer(TOKENS).save(folder)
-    atomic.write_json(folder / "config.json", model.export_config(blank, torch.bfloat16) | token_ids)
 
 
-def with_inputs(settings: Settings, folder: Path) -> Settings:
-    def write() -> None:
-        write_zeros(folder / "policy", shapes.SHAPES[settings.shape], "language")
-        write_zeros(folder / "orm", shapes.SHAPES[settings.shape], "scalar")
-        shapes.write_problems(folder / "problems.jsonl", settings.rollout_size, *[settings.prompt_tokens] * 2)
-
-    ranks.on_first(write)
-    policy, orm, data = (str(folder / name) for name in ("policy", "orm", "problems.jsonl"))
-    return replace(settings, model=policy, orm=orm, data=(data,), out=str(folder))
+def write_inputs(settings: Settings) -> None:
+    write_zeros(Path(settings.model), shapes.SHAPES[settings.shape], "language")
+    write_zeros(Path(settings.orm), shapes.SHAPES[settings.shape], "scalar")
+    shapes.write_problems(Path(*settings.data), settings.rollout_size, *[settings.prompt_tokens] * 2)
 
 
 def run(settings: Settings) -> None:
@@ -71,7 +59,9 @@ def run(settings: Settings) -> None:
     if device.type != "cuda":
         raise UserError("this needs a GPU, or the stand-in for one; see --help")
     with tempfile.TemporaryDirectory() as scratch:
-        settings = with_inputs(settings, Path(ranks.gather(scratch)[0]))
+        at = ranks.gather(scratch)[0]
+        settings = replace(settings, model=f"{at}/policy", orm=f"{at}/orm", data=(f"{at}/p.jsonl",), out=at)
+        ranks.on_first(lambda: write_inputs(settings))
         tokenizer, starts, _ = ppo.prepare(settings)
         tokenizer.stop_ids = []
         models = ppo.load_models(tokenizer, device, dtype, settings)
@@ -88,9 +78,5 @@ def run(settings: Settings) -> None:
         raise RunError(f"the plan must be from 1 to {MOST} times the reserved peak")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(run, Settings, "memory", argv, table="ppo")
-
-
 if __name__ == "__main__":
-    main()
+    cli.run(run, Settings, "memory", None, table="ppo")

@@ -10,7 +10,6 @@ import model
 import sample
 from benchmarks import workload
 from benchmarks.workload import Figures, Rows, Settings
-from support.metrics import mean
 from support.training import batches, ranks
 
 
@@ -31,10 +30,8 @@ def time_sampler(run: Callable[[Rows, int], Rows], settings: Settings) -> Figure
     if len(rows) != len(prompts) * settings.samples or not all(rows):
         raise RuntimeError(f"{sum(map(bool, rows))} responses of {len(prompts) * settings.samples} came back")
     arch, stop_ids = model.architecture(settings.model), coat.load_tokenizer(settings.model).stop_ids
-    lengths = [useful_tokens(row, stop_ids) for row in rows]
-    read = workload.least_traffic(arch, lengths, mean(map(len, prompts))) * ranks.start(settings)[1].itemsize
-    flops = sum(lengths) * workload.token_flops(arch)
-    return {"tokens": sum(lengths), "seconds": seconds, "FLOP/s": flops / seconds, "bytes/s": read / seconds}
+    tokens = sum(useful_tokens(row, stop_ids) for row in rows)
+    return {"tokens": tokens, "seconds": seconds, "FLOP/s": tokens * workload.token_flops(arch) / seconds}
 
 
 def ours(settings: Settings) -> Figures:

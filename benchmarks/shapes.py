@@ -1,14 +1,9 @@
-"""Write a model with random weights in a real model's shape, and problems for it. Nothing is fetched.
-
-python -m benchmarks.shapes --shape 1.5B --out DIR    # DIR/model and DIR/problems.jsonl
-"""
+"""Models in the shape of real ones, with made-up weights, and problems for them. Nothing is fetched."""
 
 import math
 import random
-import string
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_letters
 from typing import Any, Literal
 
 import tokenizers
@@ -17,14 +12,12 @@ from torch import Tensor
 
 import coat
 import model
-from support import cli
 from support.models import hub
 from support.models.weights import TABLES
 from support.outputs import atomic
-from support.settings import Count, require
 
 END = "<|endoftext|>"
-SPARE_ROWS = 128  # Qwen's tables have rows beyond its tokens
+TOKENS = 151668  # Qwen2.5's, with the action tokens
 
 
 def shape(
@@ -54,14 +47,6 @@ SHAPES = {  # of Qwen2.5, with the context of its maths models
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    out: str = ""  # a new folder
-    shape: Shape = "1.5B"  # of Qwen2.5
-    prompt_tokens: Count = 150  # on average
-    response_tokens: Count = 256  # on average, at temperature 1
-
-
 def make_tokenizer(size: int) -> coat.Tokenizer:
     """A prompt is the bare problem, a token to a letter. The rest of the vocabulary is filler."""
     pieces = [END, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
@@ -72,15 +57,24 @@ def make_tokenizer(size: int) -> coat.Tokenizer:
     return coat.Tokenizer(backend, {"eos_token": END, coat.MARKER: coat.PLACE}, add_actions=True)
 
 
+def write_config(folder: Path, config: dict[str, Any], head: model.Head) -> tuple[Any, coat.Tokenizer]:
+    """Begin a model's folder. Returns the model without weights, and its tokenizer."""
+    tokenizer = make_tokenizer(min(config["vocab_size"] - 4, TOKENS))  # no multiple of 8, and rows to spare
+    with torch.device("meta"):
+        blank = model.Transformer(model.read_architecture(config, str(folder)), head)
+    folder.mkdir()
+    token_ids = tokenizer.save(folder)
+    atomic.write_json(folder / "config.json", model.export_config(blank, torch.bfloat16) | token_ids)
+    return blank, tokenizer
+
+
 def write_model(folder: Path, config: dict[str, Any], mean_length: int) -> None:
     """At temperature 1, each token ends a response with a chance of about 1 in `mean_length`.
 
     So lengths are ragged under any sampler. Channel 0 of the residual stream is 1 for every token, no
     block writes to it, and the head reads little else. The blocks add little, so norms leave it near 1.
     """
-    tokenizer = make_tokenizer(config["vocab_size"] - SPARE_ROWS + 4)  # like Qwen's, no multiple of 8
-    with torch.device("meta"):
-        blank = model.Transformer(model.read_architecture(config, str(folder)))
+    blank, tokenizer = write_config(folder, config, "language")
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
 
     def weight(name: str) -> Tensor:
@@ -88,7 +82,7 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int) -> None:
         values = torch.randn(size, generator=generator, device=generator.device)
         if name in TABLES:
             values[:, 0] = 1
-            values[tokenizer.eos_id, 0] += math.log(tokenizer.size / (mean_length - 1))
+            values[tokenizer.eos_id, 0] += math.log(tokenizer.size / max(1, mean_length - 1))
         elif name == "model.norm.weight":
             values.fill_(1e-4)[0] = 1
         elif name.endswith(("o_proj.weight", "down_proj.weight")):
@@ -97,30 +91,10 @@ def write_model(folder: Path, config: dict[str, Any], mean_length: int) -> None:
             values *= size[-1] ** -0.5 if values.dim() == 2 else 1
         return values.bfloat16()
 
-    folder.mkdir(parents=True)
     hub.write_tensors(folder, {name: 2 * p.numel() for name, p in blank.named_parameters()}, weight)
-    config = model.export_config(blank, torch.bfloat16) | tokenizer.save(folder)
-    atomic.write_json(folder / "config.json", config)
 
 
 def write_problems(path: Path, count: int, shortest: int, longest: int) -> None:
     rng = random.Random(0)
-    texts = (
-        "".join(rng.choices(string.ascii_letters, k=rng.randint(shortest, longest))) for _ in range(count)
-    )
+    texts = ("".join(rng.choices(ascii_letters, k=rng.randint(shortest, longest))) for _ in range(count))
     atomic.write_jsonl(path, ({"problem": text, "answer": "1"} for text in texts))
-
-
-def run(settings: Settings) -> None:
-    require(settings, "out")
-    out, tokens = Path(settings.out), settings.prompt_tokens
-    write_model(out / "model", SHAPES[settings.shape], settings.response_tokens)
-    write_problems(out / "problems.jsonl", 128, tokens // 2, tokens * 3 // 2)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(run, Settings, "shapes", argv)
-
-
-if __name__ == "__main__":
-    main()

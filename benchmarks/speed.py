@@ -13,16 +13,18 @@ import importlib.util
 import multiprocessing
 import os
 import random
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks import sampling, step, workload
+from benchmarks import sampling, shapes, step, workload
 from benchmarks.workload import Figures, Settings
 from support import cli
 from support.errors import RunError, UserError
@@ -39,29 +41,25 @@ STEPS: dict[str, Measure] = {
     "trl": step.trl,
 }
 PEERS = {"generate": "transformers", "vllm": "vllm", "trl": "trl"}  # and the package that each needs
-PROBES = {"cuda": ((4096, 8192), 1 << 32), "cpu": ((512, 1024, 2048), 1 << 29)}  # matrices' sides; bytes
+SIDES = {"cuda": (4096, 8192), "cpu": (512, 1024, 2048)}  # of the matrices that `machine` multiplies
 
 
-def fastest(work: Callable[[], object]) -> float:
-    return min(workload.timed(work)[1] for _ in range(5))
+def is_installed(contender: str) -> bool:
+    return bool(importlib.util.find_spec(PEERS.get(contender, "torch")))
 
 
 def machine(settings: Settings) -> Figures:
-    """The fastest matrix multiply of the ways that torch offers, and the memory's bandwidth."""
+    """The fastest matrix multiply of the ways that torch offers."""
     (device, dtype), rates = ranks.start(settings), []
-    sizes, moved = PROBES[device.type]
-    for size in sizes:
+    for size in SIDES[device.type]:
         x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
         ways = [partial(torch.mm, x, weight), partial(F.linear, x, weight)]
         if x.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, size)
             ways.append(partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))
-        rates += [2 * size**3 / fastest(way) for way in ways]
-    source, target = torch.ones(2, moved // 8, device=device)
-    bandwidth = max(source.nbytes / fastest(source.sum), moved / fastest(lambda: target.copy_(source)))
-    name = torch.cuda.get_device_name(device) if source.is_cuda else torch.backends.cpu.get_cpu_capability()
-    about = f"{name}, {torch.get_num_threads()} threads, {dtype}"
-    return {"about": about, "FLOP/s": max(rates), "bytes/s": bandwidth}
+        rates += [2 * size**3 / workload.timed(way)[1] for way in ways for _ in range(5)]
+    name = torch.cuda.get_device_name(device) if x.is_cuda else torch.backends.cpu.get_cpu_capability()
+    return {"about": f"{name}, {torch.get_num_threads()} threads, {dtype}", "FLOP/s": max(rates)}
 
 
 def seeded(measure: Measure, settings: Settings) -> Figures:
@@ -81,7 +79,7 @@ def spread(values: Sequence[float]) -> str:
     return f"{median(values):.1f}" + (f" ({min(values):.1f} to {max(values):.1f})" if values[1:] else "")
 
 
-def rows_of(rounds: dict[str, list[Figures]], limits: Figures) -> list[dict[str, str]]:
+def rows_of(rounds: dict[str, list[Figures]], peak: float) -> list[dict[str, str]]:
     """Medians. Samplers draw different lengths, so they are compared by their rates, and steps by time."""
     rows, costs = [], {}
     for name, its in rounds.items():
@@ -90,32 +88,35 @@ def rows_of(rounds: dict[str, list[Figures]], limits: Figures) -> list[dict[str,
         if name in SAMPLERS:
             row["tokens/s"] = spread(rates := [each["tokens"] / each["seconds"] for each in its])
             costs[name] = 1 / median(rates)
-            row["of the limit"] = f"{typical['FLOP/s'] / limits['FLOP/s']:.1%}"
-            row["of the bandwidth"] = f"{typical['bytes/s'] / limits['bytes/s']:.1%}"
         else:
             row["seconds"], costs[name] = spread([each["seconds"] for each in its]), typical["seconds"]
             row |= {phase: f"{typical[phase]:.1f}" for phase in ("rollout", "update")}
-            row["update's MFU"] = f"{typical['FLOP/s'] / limits['FLOP/s']:.1%}" if name != "trl" else "-"
             row["mixed groups"] = f"{typical['mixed groups']:.0f}"
+        row["MFU"] = f"{typical['FLOP/s'] / peak:.1%}" if "FLOP/s" in typical else "-"  # of a step's update
         row["peak GB"] = f"{typical['peak GB']:.2f}" if "peak GB" in typical else "-"
         rows.append(row | {"time / first row's": f"{costs[name] / next(iter(costs.values())):.2f}"})
     return rows
 
 
-def run(settings: Settings) -> None:
-    if settings.top_p != 1 or settings.verifier or settings.out:
-        raise UserError("--top-p, --verifier and --out do not apply: the work is fixed, and it is printed")
+def write_random(settings: Settings) -> Figures:
+    """Responses end at random, on average after a third of --max-new-tokens at temperature 1."""
+    shapes.write_model(Path(settings.model), shapes.SHAPES[settings.shape], settings.max_new_tokens // 3)
+    shapes.write_problems(Path(*settings.data), max(settings.limit, settings.step_prompts), 75, 225)
+    return {}
+
+
+def compare(settings: Settings) -> None:
     contenders, failed = SAMPLERS | STEPS, []
-    present = [name for name in contenders if importlib.util.find_spec(PEERS.get(name, "torch"))]
-    rounds: dict[str, list[Figures]] = {name: [] for name in settings.only or present}
+    rounds: dict[str, list[Figures]] = {
+        name: [] for name in settings.only or filter(is_installed, contenders)
+    }
     if "trl" in rounds and settings.step_prompts * settings.step_samples % settings.trl_micro_batch:
         raise UserError("--trl-micro-batch must divide the step's responses")
-    settings = replace(settings, model=str(hub.model_folder(settings.model)), verifier="builtin")
     workload.prompt_ids(settings)  # a mistake in --data is no contender's failure
     threads = str(settings.threads or torch.get_num_threads())
     os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", VLLM_NO_USAGE_STATS="1")
-    limits = alone(machine, settings)
+    before = alone(machine, settings)
     for seed in range(settings.seed, settings.seed + settings.rounds):
         for name in (name for name in rounds if name not in failed):
             try:
@@ -124,21 +125,26 @@ def run(settings: Settings) -> None:
             except Exception as error:  # a peer may be absent, or fail in any way
                 say(f"{error.__cause__ or ''}{name} failed: {error}")  # the cause is its traceback
                 failed.append(name)
-    again = alone(machine, settings)  # in case the first met a busy moment
-    limits |= {key: max(limits[key], again[key]) for key in ("FLOP/s", "bytes/s")}
-    packages = ["torch", *(PEERS[name] for name in rounds if name in PEERS and name in present)]
-    print(limits["about"], *(f"{name} {importlib.metadata.version(name)}" for name in packages), sep=", ")
-    print(f"Fastest multiply {limits['FLOP/s'] / 1e9:.0f} GFLOP/s, memory {limits['bytes/s'] / 1e9:.0f} GB/s")
+    peak = max(before["FLOP/s"], alone(machine, settings)["FLOP/s"])  # one may have met a busy moment
+    packages = ["torch", *(PEERS[name] for name in rounds if name in PEERS and rounds[name])]
+    print(before["about"], *(f"{name} {importlib.metadata.version(name)}" for name in packages), sep=", ")
+    print(f"MFU is against the fastest multiply here, {peak / 1e9:.0f} GFLOP/s.")
     for kind in (SAMPLERS, STEPS):
-        if rows := rows_of({name: rounds[name] for name in kind if rounds.get(name)}, limits):
+        if rows := rows_of({name: rounds[name] for name in kind if rounds.get(name)}, peak):
             print(f"\n{table(rows)}", flush=True)
     if failed:
         raise RunError(f"failed: {', '.join(failed)}")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(run, Settings, "speed", argv)
+def run(settings: Settings) -> None:
+    if settings.top_p != 1 or settings.verifier or (settings.out and not settings.shape):
+        raise UserError("--top-p and --verifier do not apply here, nor does --out without --shape")
+    with tempfile.TemporaryDirectory(dir=settings.out or None) as scratch:
+        if settings.shape:
+            settings = replace(settings, model=f"{scratch}/model", data=(f"{scratch}/problems.jsonl",))
+            alone(write_random, settings)
+        compare(replace(settings, model=str(hub.model_folder(settings.model)), verifier="builtin"))
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(run, Settings, "speed", None)

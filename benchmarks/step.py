@@ -16,7 +16,6 @@ import torch
 import coat
 import ppo
 import reward
-import sample
 from benchmarks import workload
 from benchmarks.workload import Figures, Rows, Settings
 from support.data.problems import read_problems
@@ -34,9 +33,9 @@ def learning(rewards: list[float], norms: list[float], settings: Settings) -> Fi
 
 def ours(settings: Settings, advantage: str, skipping: bool = False) -> Figures:
     """With `skipping`, the first --equal-groups problems give every response the same reward."""
-    shared = {f.name for f in fields(sample.Sampling)} & {f.name for f in fields(ppo.Settings)}
+    shared = {f.name for f in fields(ppo.Settings)} & set(vars(settings))
     run = replace(
-        ppo.Settings(**{name: getattr(settings, name) for name in (*shared, "recompute", "lora_rank")}),
+        ppo.Settings(**{name: getattr(settings, name) for name in shared}),
         out=tempfile.gettempdir(),  # nothing is saved
         advantage=advantage,
         limit=settings.step_prompts,

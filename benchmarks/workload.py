@@ -1,7 +1,7 @@
 """The work that speed.py gives every contender, and how that work is counted."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -23,6 +23,8 @@ Contender = Literal["ours", "generate", "vllm", "ours-group", "ours-skipping", "
 class Settings(sample.Sampling):
     model: Input = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a Hugging Face folder or a hub name
     data: Inputs = ("gsm8k",)  # the problems
+    shape: Literal["", "tiny", "1.5B", "7B"] = ""  # random weights and problems, in place of those two
+    out: str = ""  # where those are kept meanwhile; the system's temporary folder if empty
     only: tuple[Contender, ...] = ()  # the contenders to run; if empty, all whose packages are installed
     rounds: Count = 3  # measurements of each contender
     threads: Whole = 0  # for every contender; 0 is torch's choice
@@ -66,13 +68,6 @@ def body_weights(arch: Architecture) -> int:
 def token_flops(arch: Architecture) -> int:
     """The matrix multiplies of one sampled token, without attention over the cache or the prompt's cost."""
     return 2 * (body_weights(arch) + arch.width * arch.tokens)
-
-
-def least_traffic(arch: Architecture, lengths: Sequence[int], prompt: float) -> float:
-    """Numbers that decoding must read: the weights once a step, and each row's own keys and values."""
-    cached = 2 * arch.layers * arch.kv_heads * arch.head_width
-    weights = token_flops(arch) // 2
-    return (max(lengths) - 1) * weights + cached * sum((n - 1) * (prompt + n / 2) for n in lengths)
 
 
 def update_flops(arch: Architecture, rows: Rows, scored: int) -> int:

@@ -43,10 +43,9 @@ def export(settings: Settings) -> None:
     head: model.Head = "scalar" if "score.weight" in hub.tensor_files(folder) else "language"
     if head == "scalar" and hub.checkpoint_of(str(folder)):
         raise UserError(f"{settings.model} has scores that are not yet standardised; use its run's best/")
-    model.save(
-        model.load(folder, head=head, dtype=dtype, frozen=True), coat.load_tokenizer(folder), out, dtype
-    )
-    for record in folder.glob("ranking.json"):  # how well a reward model ranks
+    net = model.load(folder, head=head, dtype=dtype, frozen=True)
+    model.save(net, coat.load_tokenizer(folder), out, dtype)
+    for record in folder.glob("held_out_scores.json"):  # how well a reward model ranks
         shutil.copy(record, out)
     if seen := overlap.trained_on(settings.model):
         atomic.write_text(out / overlap.FILE, (f"{entry}\n" for entry in sorted(seen)))

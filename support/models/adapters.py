@@ -11,17 +11,17 @@ from support.models import hub
 
 Read = Callable[[str], Tensor]
 PREFIX = "base_model.model."
-KNOWN = re.compile(  # settings that we follow, or that do not affect the result. Any other must be unset.
+FREE = re.compile(  # settings that we follow, or that do not affect the result
     r"r|lora_alpha|use_rslora|(rank|alpha|layers)_pattern|(target|exclude)_modules|layers_to_transform"
     r"|modules_to_save|base_model_name_or_path|lora_dropout|inference_mode|auto_mapping|peft_version"
     r"|megatron_core|qalora_group_size"
 )
-PLAIN = {  # and the values that these may have. Other ways to begin, such as PiSSA, change the base too.
-    "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM"],
-    "bias": ["none"],
-    "init_lora_weights": [True, "gaussian"],
-}
+# Any other must be unset, or one of these. Other first weights, such as PiSSA's, change the base too.
+PLAIN = re.compile("peft_type=LORA|task_type=CAUSAL_LM|bias=none|init_lora_weights=(True|gaussian)")
+
+
+def _pair(module: str) -> list[str]:
+    return [f"{PREFIX}{module}.lora_{side}.weight" for side in "AB"]
 
 
 def _among(module: str, names: Any) -> bool:
@@ -40,10 +40,8 @@ def _scale(config: dict[str, Any], module: str, rank: int) -> float:
 
     layers = re.findall(r"\d+", str(config.get("layers_to_transform")))  # a number, or a list of them
     targeted = _among(module, config.get("target_modules") or "all-linear")
-    left_out = _among(module, config.get("exclude_modules")) or (
-        layers and not {*layers} & {*module.split(".")}
-    )
-    if not targeted or left_out or rank != chosen("r", "rank_pattern"):
+    targeted &= not layers or any(f".{layer}." in module for layer in layers)
+    if not targeted or _among(module, config.get("exclude_modules")) or rank != chosen("r", "rank_pattern"):
         raise ValueError(f"its config disagrees with its weights about {module}")
     return chosen("lora_alpha", "alpha_pattern") / rank ** (0.5 if config.get("use_rslora") else 1)
 
@@ -55,12 +53,11 @@ def applied(name: str, keys: set[str], read_base: Read) -> Read:
     stored = set(file.keys())
     try:
         for key, value in config.items():
-            if value and not KNOWN.fullmatch(key) and value not in PLAIN.get(key, ()):
+            if value and not FREE.fullmatch(key) and not PLAIN.fullmatch(f"{key}={value}"):
                 raise ValueError(f"it has {key} = {value!r:.40}")
         for key in sorted(stored):
             module, _, part = key.removeprefix(PREFIX).removesuffix(".weight").rpartition(".lora_")
-            pair = {f"{PREFIX}{module}.lora_{side}.weight" for side in "AB"}
-            if key in pair and pair <= stored and f"{module}.weight" in keys:
+            if key in (pair := _pair(module)) and {*pair} <= stored and f"{module}.weight" in keys:
                 rank = file.get_slice(key).get_shape()[part == "B"]  # A is (r, in), and B is (out, r)
                 scales[f"{module}.weight"] = _scale(config, module, rank)
             elif not (key in {PREFIX + k for k in keys} and _among(part, config.get("modules_to_save"))):
@@ -73,9 +70,7 @@ def applied(name: str, keys: set[str], read_base: Read) -> Read:
         weight = file.get_tensor(PREFIX + key) if PREFIX + key in stored else read_base(key)
         if key not in scales:
             return weight
-        A, B = (
-            file.get_tensor(PREFIX + key.replace("weight", f"lora_{side}.weight")).float() for side in "AB"
-        )
+        A, B = (file.get_tensor(part).float() for part in _pair(key.removesuffix(".weight")))
         if (len(B), A.size(1)) != weight.shape:
             raise UserError(f"{name}: the adapter does not fit {key}, so it was trained on another base")
         return weight.float().addmm(B, A, alpha=scales[key])

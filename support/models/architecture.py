@@ -31,16 +31,8 @@ _LONGEST = 4096  # the paper's prompt and response together: a window this long 
 TRAINED = "original_max_position_embeddings"  # the context before it was stretched
 LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", TRAINED)
 ROPE_KEYS = {"default": (), "llama3": LLAMA3_ROPE, "yarn": ("factor",)}
-STALE = (
-    "auto_map",
-    "value_head_prefix",
-    "mean",
-    "std",
-    "id2label",
-    "label2id",
-    "num_labels",
-    "_name_or_path",
-)
+_OF_A_HEAD = ("value_head_prefix", "mean", "std", "id2label", "label2id", "num_labels")
+STALE = ("auto_map", "_name_or_path", *_OF_A_HEAD)  # keys of a config that do not hold for what we save
 
 
 @dataclass(frozen=True)

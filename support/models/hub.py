@@ -119,10 +119,9 @@ def download(name: str, weights: bool) -> Path:
     if hidden := not watched and not utils.are_progress_bars_disabled():
         utils.disable_progress_bars()
     patterns = ["*.json", "*.jinja"] + ["*.safetensors"] * weights  # never a pickle
+    others = ["*/*", "consolidated*"]  # the same weights in other layouts
     try:
-        return Path(
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
-        )
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=others))
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated: accept its terms, and log in with `hf auth login`") from None
     except Exception as error:  # the client raises its own, its HTTP library's and OS errors

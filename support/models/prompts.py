@@ -60,18 +60,12 @@ def check_flags(settings: Common) -> None:
 
 def check_record(tokenizer: BaseTokenizer, settings: Common) -> None:
     """Refuse to go on without the prompt or the verifier that the model was trained with."""
-    folder = hub.model_folder(settings.model, weights=False)
+    file, source, recorded = "tokenizer_config.json", settings.model, tokenizer.verifier
     is_tuned = tokenizer.controls and not tokenizer.new_rows
-    if is_tuned and not settings.template and not (folder / "tokenizer_config.json").exists():
-        raise UserError(
-            f"{settings.model} has lost its prompt: restore tokenizer_config.json, or give --template"
-        )
-    source, recorded = settings.model, tokenizer.verifier
+    if is_tuned and not settings.template and not (hub.model_folder(source, weights=False) / file).exists():
+        raise UserError(f"{source} has lost its prompt: restore {file}, or give --template")
     if (run := getattr(settings, "start_from", "")) and (begun := hub.checkpoint_of(run)):
-        source, recorded = (
-            run,
-            hub.read_json(begun / "tokenizer_config.json", required=False).get(VERIFIER, ""),
-        )
+        source, recorded = run, hub.read_json(begun / file, required=False).get(VERIFIER, "")
     if recorded and settings.data and not settings.verifier:
         raise UserError(
             f"{source} was trained with a verifier: give --verifier {shlex.quote(str(recorded))}, "

@@ -82,9 +82,7 @@ class BaseTokenizer:
         stops = generation.get("stop_strings") or []
         self.stop_strings: tuple[str, ...] = tuple(stops if isinstance(stops, list) else [stops])
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise UserError(
-                f"the model's generation_config.json: stop_strings must be texts, not {stops!r:.60}"
-            )
+            raise UserError(f"generation_config.json: stop_strings must be texts, not {stops!r:.60}")
 
     def special(self, role: str) -> str:
         token = self.config.get(role) or ""
@@ -200,16 +198,11 @@ class BaseTokenizer:
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tokenizer's files. Returns the token ids that config.json should state."""
-        roles: dict[str, Any] = {
-            role: self.special(role) for role in ("bos_token", "pad_token", "unk_token") if self.special(role)
-        }
-        roles["eos_token"] = self.backend.id_to_token(self.eos_id)
-        ids: dict[str, Any] = {
-            f"{role}_id": self.backend.token_to_id(roles[role])
-            for role in ("bos_token", "pad_token")
-            if role in roles
-        }
-        ids["eos_token_id"] = self.stop_ids
+        named = {role: self.special(role) for role in ("bos_token", "pad_token", "unk_token")}
+        roles = {role: token for role, token in named.items() if token}
+        stated = (role for role in roles if role != "unk_token")
+        ids: dict[str, Any] = {f"{role}_id": self.backend.token_to_id(roles[role]) for role in stated}
+        roles["eos_token"], ids["eos_token_id"] = str(self.backend.id_to_token(self.eos_id)), self.stop_ids
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
             "model_input_names": ["input_ids", "attention_mask"],

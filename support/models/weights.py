@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -79,9 +80,7 @@ def open_weights(
         if tokenizer and key in TABLES:
             tensor = tokenizer.fit_table(tensor)
         if tensor.shape != shapes[key]:
-            raise UserError(
-                f"{name}: {key} is {list(tensor.shape)}, but config.json implies {list(shapes[key])}"
-            )
+            raise UserError(f"{name}: {key} is {[*tensor.shape]}, but config.json implies {[*shapes[key]]}")
         return tensor
 
     return read
@@ -101,13 +100,9 @@ def rows_to_learn(blank: Any, tokenizer: Any, read: Callable[[str], Tensor]) -> 
         return [*ours, *needed][: tokenizer.lora_rows]
     table = read(EMBEDDING if blank.arch.tied else OUTPUT).float()
     points = torch.cat([table[needed], table.mean(dim=0, keepdim=True)])
-    *distances, from_mean = torch.cdist(points, table, compute_mode="donot_use_mm_for_euclid_dist")
-    near = from_mean.median() / 4
-    gaps = (
-        min(d.kthvalue(2).values, from_mean[i], table[i].norm())
-        for i, d in zip(needed, distances, strict=True)
-    )
-    return ours + [i for i, gap in zip(needed, gaps, strict=True) if gap < near]
+    distances = torch.cdist(points, table, compute_mode="donot_use_mm_for_euclid_dist")  # with no copy
+    gaps = torch.stack([distances[:-1].kthvalue(2).values, distances[-1, needed], table[needed].norm(dim=1)])
+    return ours + list(compress(needed, gaps.amin(dim=0) < distances[-1].median() / 4))
 
 
 def parameters(module: nn.Module) -> int:

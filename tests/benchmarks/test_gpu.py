@@ -11,7 +11,8 @@ import pytest
 import coat
 import decoder
 import sample
-from benchmarks import gpu, shapes, speed
+from benchmarks import gpu, shapes, speed, workload
+from support.settings import parse
 from tests.fixtures.helpers import flags, refusal
 from tests.programs import forks
 
@@ -21,8 +22,9 @@ pytestmark = pytest.mark.xdist_group("forks")
 def as_module(words, device):
     os.chdir(gpu.ROOT)
     os.environ["NANOSATORI_TEST_DEVICE"] = device
-    if words[0] == "benchmarks.speed":  # with small probes, and all contenders in this process
-        speed.alone, speed.PROBES["cpu"] = speed.seeded, ((64,), 1 << 20)
+    if words[0] == "benchmarks.speed":  # with a small probe, and all contenders in this process
+        speed.alone, speed.SIDES["cpu"] = speed.seeded, (64,)
+        return speed.run(parse(workload.Settings, "speed", words[1:]))
     sys.exit(importlib.import_module(words[0]).main(words[1:]))
 
 
@@ -40,8 +42,8 @@ def test_the_rehearsal_runs_every_part_and_leaves_only_its_report(tmp_path, monk
     assert "Nothing failed" in report and "rehearsal" in report
     assert "1 passed" in report and "ok     save and resume" in report and "decode attention" in report
     for sampler in ("ours", "generate"):
-        assert len(re.findall(rf"^{sampler} +\d+ +[\d.]+ +[\d.]+% +[\d.]+% ", report, re.M)) == 2
-    assert report.count("MFU") == len(re.findall("^ours-gae  ", report, re.M)) == 1
+        assert len(re.findall(rf"^{sampler} +\d+ +[\d.]+ +[\d.]+% ", report, re.M)) == 2
+    assert len(re.findall("^ours-gae  ", report, re.M)) == 1
     assert sorted(os.listdir(out)) == ["logs", "report.md"]
 
 

@@ -5,8 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import model
-from benchmarks import sampling, shapes, speed, step, workload
-from tests.fixtures.helpers import flags
+from benchmarks import sampling, speed, step, workload
 from tests.fixtures.tiny import write_model
 
 
@@ -16,33 +15,11 @@ def test_useful_tokens_end_at_the_first_end_token():
 
 
 def test_samplers_are_compared_by_their_median_rate_since_their_token_counts_differ():
-    ours = [{"tokens": 1000, "seconds": s, "peak GB": 1.0, "FLOP/s": 5, "bytes/s": 1} for s in (4, 5, 10)]
-    peer = [{"tokens": 500, "seconds": 10, "peak GB": None, "FLOP/s": 1, "bytes/s": 2}]
-    rows = speed.rows_of({"ours": ours, "vllm": peer}, {"FLOP/s": 10, "bytes/s": 4})
-    assert list(rows[0].values()) == [
-        "ours",
-        "1000",
-        "200.0 (100.0 to 250.0)",
-        "50.0%",
-        "25.0%",
-        "1.00",
-        "1.00",
-    ]
-    assert list(rows[1].values()) == ["vllm", "500", "50.0", "10.0%", "50.0%", "-", "4.00"]
-
-
-def test_the_least_traffic_is_what_a_step_by_step_count_gives():
-    arch = model.read_architecture(shapes.SHAPES["7B"], "7B")
-    with torch.device("meta"):
-        net = model.Transformer(arch)
-    matrices = [
-        weight for name, weight in net.named_parameters() if weight.dim() == 2 and "embed" not in name
-    ]
-    lengths, total = [1, 5, 300], 0
-    for fed in range(1, max(lengths)):  # the first token comes from reading the prompt
-        total += sum(weight.numel() for weight in matrices)
-        total += sum(28_672 * (150 + fed) for length in lengths if fed < length)
-    assert workload.least_traffic(arch, lengths, prompt=150) == total
+    ours = [{"tokens": 1000, "seconds": s, "peak GB": 1.0, "FLOP/s": 5} for s in (4, 5, 10)]
+    peer = [{"tokens": 500, "seconds": 10, "peak GB": None, "FLOP/s": 1}]
+    rows = speed.rows_of({"ours": ours, "vllm": peer}, peak=10)
+    assert list(rows[0].values()) == ["ours", "1000", "200.0 (100.0 to 250.0)", "50.0%", "1.00", "1.00"]
+    assert list(rows[1].values()) == ["vllm", "500", "50.0", "10.0%", "-", "4.00"]
 
 
 def test_flops_agree_with_torchs_count_and_a_shared_opening_counts_once(tmp_path):
@@ -64,9 +41,9 @@ def test_a_step_that_learns_nothing_is_refused():
 
 
 def test_every_group_is_mixed_unless_skipping_is_measured(tmp_path):
-    shapes.main(flags(out=tmp_path, shape="tiny", prompt_tokens=10, response_tokens=6))
-    inputs = {"model": str(tmp_path / "model"), "data": (str(tmp_path / "problems.jsonl"),)}
+    inputs = {"model": str(tmp_path / "model"), "data": (str(tmp_path / "problems.jsonl"),), "shape": "tiny"}
     settings = workload.Settings(**inputs, step_prompts=3, step_samples=4, step_tokens=8, temperature=1.0)
+    speed.write_random(settings)
     mixed, skipping = (speed.STEPS[name](settings) for name in ("ours-group", "ours-skipping"))
     assert (mixed["mixed groups"], skipping["mixed groups"]) == (3, 1)
     assert mixed["tokens"] == skipping["tokens"]
