@@ -137,13 +137,10 @@ class BaseTokenizer:
             return self.encode_chat(self.rewriter, frame, {"user": problem})
         return self.fill(frame, [problem.strip() if self.trims else problem] * (len(frame) - 1))
 
-    def opens_thought(self) -> str:
-        """The end of the prompt, if that opens the model's thought for it."""
-        return found[0] if (found := _OPENER.search(self.prompt)) else ""
-
     def as_reply(self, text: str) -> str:
         """A reply from a file, as it should follow the prompt. Its thought is opened once, and closed."""
-        opened, header = self.opens_thought(), self.prompt.rpartition(PLACE)[2]
+        header = self.prompt.rpartition(PLACE)[2]
+        opened = found[0] if (found := _OPENER.search(header)) else ""  # as R1's prompt ends in "<think>\n"
         if self.thinker:
             text = chat_templates.reply(self.thinker, header.removesuffix(opened), text)
             if "<think>" not in self.marks and (own := next(filter(OPENS.fullmatch, self.marks), "")):

@@ -90,7 +90,8 @@ def rows_to_learn(blank: Any, tokenizer: Any, read: Callable[[str], Tensor]) -> 
     """The tokens whose rows LoRA trains in full: our own, and those that a reply needs and the base lacks.
 
     A token that was never trained has nearly the output row of another such token, or the mean row, or
-    zero. While that row is frozen, no state can make the token more likely than all others.
+    zero. While that row is frozen, no state can make the token more likely than all others. SmolLM2-135M's
+    <|im_end|> is 2% of a typical distance from its neighbour in the base model, and 20% once it is tuned.
     """
     ours = list(tokenizer.actions.values()) if tokenizer else []
     if not tokenizer or blank.head == "scalar":
@@ -102,7 +103,7 @@ def rows_to_learn(blank: Any, tokenizer: Any, read: Callable[[str], Tensor]) -> 
     points = torch.cat([table[needed], table.mean(dim=0, keepdim=True)])
     distances = torch.cdist(points, table, compute_mode="donot_use_mm_for_euclid_dist")  # with no copy
     gaps = torch.stack([distances[:-1].kthvalue(2).values, distances[-1, needed], table[needed].norm(dim=1)])
-    return ours + list(compress(needed, gaps.amin(dim=0) < distances[-1].median() / 4))
+    return ours + list(compress(needed, gaps.amin(dim=0) < distances[-1].median() / 10))
 
 
 def parameters(module: nn.Module) -> int:

@@ -169,6 +169,14 @@ def test_stop_strings_are_read_and_saved(tmp_path, stored, read):
         coat.load_tokenizer(tmp_path)
 
 
+def test_a_tokenizer_that_was_saved_with_special_actions_gives_the_same_ids(base, tmp_path):
+    ours, text = coat.load_tokenizer(base, add_actions=True), "the<|reflect|> step<|explore|><|continue|>12"
+    ours.backend.save(str((saved := export(tmp_path, ours)) / "tokenizer.json"))  # as earlier versions did
+    stored = coat.load_tokenizer(saved)
+    assert stored.encode_prompt(text) == ours.encode_prompt(text) and stored.actions == ours.actions
+    assert stored.encode_response(text) == ours.encode_response(text)
+
+
 def test_a_saved_model_shows_its_actions_and_samples_as_we_do(tmp_path):
     (tiny.write_model(tmp_path) / "generation_config.json").write_text('{"temperature": 0.2, "top_k": 20}')
     assert coat.load_tokenizer(tmp_path).temperature == ppo.Settings().temperature
