@@ -15,6 +15,7 @@ from torch import Tensor
 import model
 from support.errors import memory_advice
 from support.fast import cpu, cpu_attention, cuda_graphs, fallback, flash
+from support.fast.layers import VARIANTS, aligned
 from support.fast.prepacked import Linear, linear
 from support.models.architecture import Architecture
 from support.models.weights import open_weights, whole_weights
@@ -22,7 +23,6 @@ from support.models.weights import open_weights, whole_weights
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (B, T, H * E)
 Read = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, a layer's cached keys, its values) -> (B, 1, H * E)
 FIRST_ROOM = 512  # positions that a CPU's cache starts with room for; untouched room takes no memory
-ALIGNMENT = 64  # cuBLAS takes slow kernels for a table whose rows are no multiple of a power of two
 
 
 def repeated_attention(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -144,18 +144,14 @@ class Decoder:
             cpu.suit(arch.width)
         self.layers = [layer(f"model.layers.{index}") for index in range(arch.layers)]
         self.final_norm = weight("model.norm.weight")
-        output_table = self.table if arch.tied else weight("lm_head.weight")
-        rows = -(-arch.tokens // ALIGNMENT) * ALIGNMENT
-        if len(output_table) < rows:
-            output_table = F.pad(output_table, (0, 0, 0, rows - len(output_table)))
-        self.head = linear(output_table[:rows])
+        self.head = linear(aligned(self.table if arch.tied else weight("lm_head.weight")))
         self.cos, self.sin = model.rope_table(arch, arch.context, like=self.table)
         self.before, self.after = before_attention, after_attention
         self.attention = decode_attention(arch, like=self.table)
         # The kernels replace `repeated_attention`, so none is used if an edit has changed what that computes.
         heads, unedited = (arch.heads, arch.kv_heads, arch.head_width), self.attention is grouped_attention
-        self.flash = unedited and flash.usable(*heads, like=self.table)
-        self.lookup = unedited and cpu_attention.usable(*heads, like=self.table)
+        self.flash = unedited and flash.usable(heads, like=self.table)
+        self.lookup = unedited and cpu_attention.usable(heads, like=self.table)
 
     def states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """(B, T) -> (B, T, D), before the final norm. `attend` is all that prefill and decode differ in."""
@@ -167,8 +163,8 @@ class Decoder:
 
     def compile(self) -> None:
         """Fuse the small operations on either side of attention. The cache stays outside."""
-        self.before = torch.compile(before_attention, dynamic=True)
-        self.after = torch.compile(after_attention, dynamic=True)
+        self.before = torch.compile(before_attention, dynamic=True, recompile_limit=VARIANTS)
+        self.after = torch.compile(after_attention, dynamic=True, recompile_limit=VARIANTS)
 
     def logits(self, states: Tensor) -> Tensor:
         states = F.rms_norm(states, states.shape[-1:], self.final_norm, self.arch.norm_eps)

@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 from support.errors import UserError, memory_advice
 from support.fast import cpu
-from support.fast.layers import Linear, RMSNorm, causal_attention, linear
+from support.fast import head as fused
+from support.fast.layers import VARIANTS, Linear, RMSNorm, causal_attention, linear
 from support.fast.packing import Packing, pack_rows
 from support.models import hub, lora
 from support.models.architecture import Architecture, config_of, read_architecture, stretch
@@ -28,8 +29,6 @@ from support.models.weights import as_stored, open_weights, rows_to_learn, stand
 from support.outputs import atomic
 from support.training import ranks
 
-LOGIT_ROWS = 1024  # with a vocabulary of 2^16 tokens, the most positions whose logits are held at once
-_LOGITS = LOGIT_ROWS * 2**16
 CPU = torch.device("cpu")
 Head = Literal["language", "scalar"]
 
@@ -101,7 +100,11 @@ class Block(nn.Module):
         self.mlp = MLP(arch)
         self.scale = arch.residual_scale
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Packing) -> Tensor:
+    def forward(self, *inputs: Any, recompute: bool = False) -> Tensor:
+        """Recomputation is inside, so that a compiled block has one graph for both directions."""
+        return checkpoint(self.compute, *inputs, use_reentrant=False) if recompute else self.compute(*inputs)
+
+    def compute(self, x: Tensor, cos: Tensor, sin: Tensor, layout: Packing) -> Tensor:
         x = x.add(self.self_attn(self.input_layernorm(x), cos, sin, layout), alpha=self.scale)
         return x.add(self.mlp(self.post_attention_layernorm(x)), alpha=self.scale)
 
@@ -124,22 +127,21 @@ class Body(nn.Module):
         x = self.embed_tokens(layout.pack(ids)).to(dtype=self.dtype) * self.arch.embedding_scale  # (M, D)
         rope = (table[layout.positions()] for table in rope_table(self.arch, ids.size(1), like=x))
         for block, (cos, sin) in zip(self.layers, rope_by_layer(self.arch, *rope), strict=False):
-            if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(block, x, cos, sin, layout, use_reentrant=False)
-            else:
-                x = block(x, cos, sin, layout)
+            x = block(x, cos, sin, layout, recompute=self.recompute and torch.is_grad_enabled())
         return layout.select(self.norm(x), wanted)
 
 
 def token_logprobs(
-    states: Tensor, head: Tensor, targets: Tensor, temperature: float, adapter: lora.Adapter = lora.unchanged
+    states: Tensor, table: Tensor, targets: Tensor, temperature: float, adapter: lora.Adapter = lora.unchanged
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target, and the entropy of each distribution. Both have gradients."""
-    logits = adapter(states, linear(states, head)).float()  # (N, V)
-    logprobs = logits.div_(temperature).log_softmax(dim=-1)
-    del logits  # N x V numbers can outweigh the model
+    """The log-probability of each target, and the entropy of each distribution. Both have gradients.
+
+    support/fast/head.py gives the same numbers faster. If you edit this function, it runs in place of that.
+    """
+    logits = adapter(states, linear(states, table)).float()  # (N, V)
+    logprobs = (logits / temperature).log_softmax(dim=-1)
     entropy = -(logprobs.exp() * logprobs).sum(dim=-1)
-    return logprobs.gather(1, targets[:, None])[:, 0].clone(), entropy  # FSDP2 wants no view back
+    return logprobs.gather(1, targets[:, None])[:, 0], entropy
 
 
 class Transformer(nn.Module):
@@ -186,16 +188,9 @@ class Transformer(nn.Module):
     def logprobs(self, ids: Tensor, is_response: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """(N,) log-probabilities of the response tokens, and (N,) entropies, as the sampler has them."""
         states, targets = self.states_before(ids, is_response), ids[is_response]
-        head = self.output_table()
-        if len(head) > self.arch.tokens:  # some tables have spare rows, which are no tokens
-            head = head[: self.arch.tokens]
         rest = (temperature * self.arch.logit_divisor, lora.of(self.output_layer()))
-        if len(states) <= (rows := _LOGITS // len(head)):
-            return token_logprobs(states, head, targets, *rest)
-        # Too many logits to hold: take some rows at a time, and compute them again going backward.
-        chunks = zip(states.split(rows), targets.split(rows), strict=True)
-        parts = [checkpoint(token_logprobs, s, head, t, *rest, use_reentrant=False) for s, t in chunks]
-        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+        # Some tables have spare rows, which are no tokens.
+        return fused.logprobs(token_logprobs, self.arch.tokens, states, self.output_table(), targets, *rest)
 
     def values(self, ids: Tensor, is_response: Tensor) -> Tensor:
         """(N,) the scalar before each response token is drawn."""
@@ -285,7 +280,7 @@ def load(
         lora.attach(body.layers, lora_rank, {body.embed_tokens: tokens, model.output_layer(): rows})
     if compile:
         for block in body.layers:
-            block.compile(dynamic=True)
+            block.compile(dynamic=True, recompile_limit=VARIANTS)
     mixed = model.output_table().dtype != dtype
     if shard and (ranks.count() > 1 or (mixed and device.type == "cuda")):
         shard_weights(model, device, dtype)

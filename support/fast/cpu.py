@@ -7,7 +7,7 @@ import os
 import torch
 
 SMALL_WIDTH = 128  # up to here a model's operations are too short to divide between threads
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 THREADS = {"at start": torch.get_num_threads(), "ours": torch.get_num_threads(), "widest": 0}
 
 
@@ -45,3 +45,4 @@ def reuse_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+        mallopt(M_MXFAST, 0)  # or small freed blocks would keep their large neighbours from merging

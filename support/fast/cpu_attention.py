@@ -54,19 +54,10 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, seen: Lists) -> Tensor:
     return mixed.view(len(q), 1, -1).to(q.dtype)
 
 
-def usable(heads: int, kv_heads: int, width: int, like: Tensor) -> bool:
+def usable(heads: tuple[int, int, int], like: Tensor) -> bool:
     """Our lists repeat entries, which torch's sparse kernel takes but does not promise to."""
-    if not like.is_cpu:
-        return False
-    q = fallback.noise(3, 1, heads, width, device=like.device)
-    keys, values = fallback.noise(2, 3, kv_heads, 9, width, device=like.device)
-    positions = torch.tensor([8, 0, 4])
 
-    def probe(fast: bool) -> Tensor:
-        if fast:
-            return attention(q, keys, values, lists(positions, torch.full((3, 9), -1), heads, keys))
-        seen = torch.arange(9) <= positions.view(3, 1, 1, 1)
-        grouped = q.view(3, kv_heads, -1, width)
-        return F.scaled_dot_product_attention(grouped, keys, values, seen).view(3, 1, -1)
+    def kernel(q: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+        return attention(q, keys, values, lists(positions, torch.full((3, 300), -1), heads[0], keys))
 
-    return fallback.choose("attention by look-up", True, False, probe)
+    return like.is_cpu and fallback.attends("attention by look-up", kernel, heads, like=torch.empty(0))

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 F = TypeVar("F")
 OUTCOMES: dict[str, str] = {}  # each fast path checked so far -> its fault, or "" (for the preflight)
@@ -32,3 +33,14 @@ def noise(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32)
     """Fixed random numbers for a probe, which leave torch's own generator alone."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(*shape, generator=generator).to(device, dtype)
+
+
+def attends(name: str, kernel: Callable[..., Tensor], heads: tuple[int, int, int], like: Tensor) -> bool:
+    """Is `kernel(q, keys, values, positions)` masked attention over a cache, for these H, K and E?"""
+    H, K, E = heads
+    q = 4 * noise(3, 1, H, E, device=like.device).to(like)  # sharp, so that a wrong key shows
+    keys, values = noise(2, 4, K, 300, E, device=like.device).to(like)
+    positions = torch.tensor([299, 0, 140], device=like.device)  # enough keys for a kernel to split them
+    seen = torch.arange(300, device=like.device) <= positions.view(3, 1, 1, 1)
+    plain = scaled_dot_product_attention(q.view(3, K, -1, E), keys[:3], values[:3], seen).reshape(3, 1, -1)
+    return choose(name, True, False, lambda fast: kernel(q, keys, values, positions) if fast else plain)

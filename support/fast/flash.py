@@ -9,7 +9,6 @@ It splits the keys by the shape of the batch, so a row's rounding can depend on 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from support.fast import fallback
@@ -47,19 +46,8 @@ def suits(like: Tensor) -> bool:
     return in_bf16 and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def usable(heads: int, kv_heads: int, width: int, like: Tensor) -> bool:
-    """Does the kernel agree with masked attention, for these heads, on this device and in this dtype?"""
-    if not suits(like):
-        return False
-    q = 4 * fallback.noise(3, 1, heads, width, device=like.device).to(like)  # sharp, so a wrong key shows
-    keys, values = fallback.noise(2, 4, kv_heads, 300, width, device=like.device).to(like)
-    positions = torch.tensor([299, 0, 140], device=like.device)  # enough keys for the kernel to split them
+def usable(heads: tuple[int, int, int], like: Tensor) -> bool:
+    def kernel(q: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+        return attention(q, keys, values, layout(positions, keys))
 
-    def probe(flash: bool) -> Tensor:
-        if flash:
-            return attention(q, keys, values, layout(positions, keys))
-        seen = torch.arange(300, device=like.device) <= positions.view(3, 1, 1, 1)
-        grouped = q.view(3, kv_heads, -1, width)
-        return F.scaled_dot_product_attention(grouped, keys[:3], values[:3], seen).reshape(3, 1, -1)
-
-    return fallback.choose("flash attention", True, False, probe)
+    return suits(like) and fallback.attends("flash attention", kernel, heads, like)

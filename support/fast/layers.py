@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from support.fast import cpu, fallback
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
-ONEDNN_FROM = 1 << 17  # oneDNN's cost per call outweighs its gain on fewer weights than this
+VARIANTS = 64  # of one compiled function. torch's 8 are too few for frozen and learning models side by side
+ONEDNN_FROM = 100_000  # oneDNN's cost per call outweighs its gain on fewer weights than this
 
 
 def onednn_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -55,11 +56,15 @@ class Product(torch.autograd.Function):
         return product(gradient, weight.T), None if x is None else product(gradient.T, x.T)
 
 
+def aligned(table: Tensor) -> Tensor:
+    """With rows of zeros up to a multiple of 64. cuBLAS takes slow kernels for other sizes."""
+    spare = 0 if table.is_cpu else -len(table) % 64
+    return F.pad(table, (0, 0, 0, spare)) if spare else table
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, in the dtype of x."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    if x.is_cuda and bias is None and len(weight) > 8 and len(weight) % 8:  # cuBLAS is slow unless aligned
-        return torch.cat([F.linear(x, part) for part in weight.split(len(weight) // 8 * 8)], dim=-1)
     if x.dim() != 2 or not suits_onednn(x, weight) or torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
     return Product.apply(x, weight) if bias is None else Product.apply(x, weight) + bias
@@ -75,10 +80,24 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
+def attention_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention as its equation has it, where each quarter of the queries skips the later keys."""
+    (B, H, _, E), K, end, mixed = q.shape, k.size(1), 0, []
+    k, v = k.flatten(0, 1), v.flatten(0, 1)
+    for some in q.chunk(4, dim=2):
+        start, end = end, end + some.size(2)
+        mask = q.new_full((end - start, end), -torch.inf).triu(start + 1).repeat(H // K, 1)
+        scores = torch.baddbmm(mask, some.reshape(B * K, -1, E), k[:, :end].mT, alpha=E**-0.5)
+        mixed.append((scores.softmax(dim=-1) @ v[:, :end]).view(B, H, -1, E))
+    return torch.cat(mixed, dim=2)
+
+
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """softmax(q k' / sqrt(E)) v over earlier positions. q is (B, H, T, E); k and v are (B, K, T, E)."""
     if q.is_cpu and q.dtype != torch.float32:  # the CPU's bf16 kernel is far slower going backward
         return causal_attention(q.float(), k.float(), v.float()).to(q.dtype)
+    if q.is_cpu and not torch.compiler.is_compiling() and q.size(3) >= 64 and 96 <= q.size(2) <= 384:
+        return attention_by_blocks(q, k, v)  # faster than the kernel here, and the scores take little memory
     if q.is_cuda and q.dtype == torch.float32:  # grouped heads would take a kernel of T x T memory
         k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

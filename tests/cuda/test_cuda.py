@@ -9,12 +9,12 @@ import os
 import re
 import signal
 
+import plan
 import pytest
 import torch
 
 import coat
 import model
-import plan
 import ppo
 from experiments import preflight
 from support.settings import parse
@@ -112,7 +112,7 @@ def test_adapters_get_the_gradients_of_a_cpu_in_fp32_from_logits_in_chunks(tuned
         ]
 
     plain = results("cpu", torch.float32)
-    monkeypatch.setattr(model, "_LOGITS", 7 * tokenizer.size)
+    monkeypatch.setattr("support.fast.head.CHUNK_BYTES", 4 * 7 * tokenizer.size)
     for found, expected in zip(results(DEVICE, dtype), plain, strict=True):
         assert (found - expected).norm() < (0.05 if dtype == torch.bfloat16 else 1e-4) * expected.norm()
 

@@ -277,7 +277,7 @@ def test_tied_head_is_one_parameter_through_resizing_and_saving(tmp_path, stored
 
 SHARDED = """
 import sys, torch, coat, model
-from support import ranks
+from support.training import ranks
 
 folder, rank = sys.argv[1], int(sys.argv[2])
 ranks.join(model.CPU, init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
@@ -518,7 +518,7 @@ def test_logprobs_entropies_and_their_gradients_match_a_plain_loop(
     tmp_path, monkeypatch, family, rows, recompute, tied
 ):
     """The loop reads each row alone, and leaves out the spare rows as the sampler does."""
-    monkeypatch.setattr(model, "_LOGITS", rows * 300)
+    monkeypatch.setattr("support.fast.head.CHUNK_BYTES", 4 * rows * 300)
     folder = tiny.write_model(tmp_path, family, tied, spare_rows=40)
     (ours, tokenizer), (plain, _) = load_with_actions(folder, recompute=recompute), load_with_actions(folder)
     examples, batch = ragged_batch()
@@ -554,7 +554,7 @@ def test_chunked_logprobs_keep_no_logits_for_the_backward_pass(base, monkeypatch
         return [shape for shape in shapes if shape[-1:] == (ours.arch.rows,)]
 
     assert kept_logits()
-    monkeypatch.setattr(model, "_LOGITS", 7 * ours.arch.rows)
+    monkeypatch.setattr("support.fast.head.CHUNK_BYTES", 4 * 7 * ours.arch.rows)
     assert not kept_logits()
 
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-import decoder
 import model
 from support.fast import cpu, cpu_attention, layers
 from support.settings import Common
@@ -46,7 +45,7 @@ def test_onednn_takes_fp32_only_where_mkl_is_slower(monkeypatch, name, avx512, o
 
 @pytest.mark.parametrize("at_once", [1000, 2**26])
 def test_bf16_computes_in_bf16_and_keeps_fp32_weights_and_gradients(tmp_path, monkeypatch, at_once):
-    monkeypatch.setattr(model, "_LOGITS", at_once)
+    monkeypatch.setattr("support.fast.head.CHUNK_BYTES", 4 * at_once)
     folder = tiny.write_model(tmp_path, "qwen3", attention_bias=True)
     mixed, seen = model.load(folder, dtype=torch.bfloat16), set()
     for module in mixed.model.layers.modules():
@@ -95,12 +94,14 @@ def test_rows_that_begin_alike_read_the_same_entries():
     assert seen.entries.tolist() == [[0, 1, 2, 3], [0, 1, 2, 13], [0, 21, 22, 23], [0, 21, 32, 0]]
 
 
-def test_the_sampler_multiplies_by_an_aligned_table_and_drops_the_spare_logits(base, monkeypatch):
-    shapes, real = [], decoder.linear
-    monkeypatch.setattr(decoder, "linear", lambda w, bias=None: shapes.append(w.shape) or real(w, bias))
-    sampler = decoder.from_policy(model.load(base))
-    assert sampler.arch.tokens % 8 and shapes[-1][0] % 64 == 0
-    assert sampler.logits(torch.ones(2, sampler.arch.width)).shape == (2, sampler.arch.tokens)
+@pytest.mark.parametrize("length", [96, 101])
+def test_attention_by_blocks_of_queries_has_the_kernels_values_and_gradients(length):
+    q, k, v = (
+        torch.randn(2, length, heads, 8).double().transpose(1, 2).requires_grad_() for heads in (6, 2, 2)
+    )
+    found = layers.attention_by_blocks(q, k, v)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    assert_close(*([out, *torch.autograd.grad(out.sin().sum(), (q, k, v))] for out in (found, expected)))
 
 
 @pytest.mark.parametrize(

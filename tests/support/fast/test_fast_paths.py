@@ -1,6 +1,7 @@
 """The logic of the CUDA fast paths, on a CPU and (where there is one) on a GPU, against their plain twins."""
 
 import dataclasses
+import os
 import random
 
 import pytest
@@ -13,7 +14,12 @@ import sample
 from support.fast import cuda_graphs, fallback
 from tests.fixtures import tiny
 from tests.fixtures.episodes import SETTINGS, ragged_episodes
+from tests.fixtures.faults import logged
+from tests.fixtures.helpers import flags
 from tests.fixtures.sampling import DEVICES, generate, load_decoder, logprob_gaps, random_prompts
+from tests.programs import forks, kills
+
+BACKEND = os.environ.get("NANOSATORI_TEST_BACKEND", "eager")  # aot_eager and inductor take minutes
 
 
 @pytest.fixture(autouse=True)
@@ -116,8 +122,27 @@ def test_a_single_update_needs_no_pass_for_old_logprobs(tuned):
         )
         ppo.assign_advantages(episodes, models, settings)
         log = ppo.policy_backward(models.policy, episodes, settings)
-        return len(episodes[0].logprobs), log, [parameter.grad for parameter in models.policy.parameters()]
+        return episodes[0].old_logprobs, log, [parameter.grad for parameter in models.policy.parameters()]
 
     (stored, *plain), (skipped, *fast) = gradient(1), gradient(100)
-    assert stored > 0 == skipped and plain[1][0].abs().max() > 0
+    assert len(stored) and skipped is None and plain[1][0].abs().max() > 0
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-4)
+
+
+def compiled_ppo(words):
+    """Reaching the limit on a function's variants would run it uncompiled: here that is an error."""
+    torch._dynamo.config.fail_on_recompile_limit_hit, compile_fully = True, torch.compile
+    torch.compile = lambda f, **options: compile_fully(f, backend=BACKEND, **options)
+    ppo.main(words)
+    counts = torch._dynamo.utils.counters
+    assert counts["stats"]["unique_graphs"] > 8 and not counts["graph_break"], dict(counts)
+
+
+@pytest.mark.xdist_group("forks")
+def test_compiled_ppo_with_an_orm_survives_sharding_and_recomputation(tmp_path):
+    """Micro-batches of one row and of several each need their own variants of a block."""
+    given = kills.write_inputs(tmp_path)["ppo"] | {"steps": 2, "recompute": True, "micro_tokens": 20}
+    forks.succeed(compiled_ppo, flags(**given, compile=True, out=tmp_path / "compiled"), ranks=2)
+    ppo.main(flags(**given, out=tmp_path / "plain"))
+    compiled, plain = (logged(tmp_path / run / "metrics.jsonl") for run in ("compiled", "plain"))
+    assert len(plain) == 2 and compiled == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in plain]

@@ -86,15 +86,15 @@ def test_the_start_up_check_tells_a_sound_kernel_from_a_faulty_one(flash_on_cpu,
         "slots interleaved": lambda sound: sound.view(3, -1).T.flatten(),
     }[fault]
     monkeypatch.setattr(flash, "layout", lambda *a: real(*a)._replace(lengths=lengths(real(*a).lengths)))
-    assert flash.usable(12, 2, 64, like=torch.empty(0, dtype=torch.bfloat16)) == (fault is None)
+    assert flash.usable((12, 2, 64), like=torch.empty(0, dtype=torch.bfloat16)) == (fault is None)
     assert bool(fallback.OUTCOMES["flash attention"]) == (fault is not None)
 
 
 def test_a_device_without_the_kernel_falls_back_with_a_warning(monkeypatch, capsys):
     monkeypatch.setattr(fallback, "OUTCOMES", {})
-    assert not flash.usable(4, 2, 8, like=torch.empty(0)) and not fallback.OUTCOMES
+    assert not flash.usable((4, 2, 8), like=torch.empty(0)) and not fallback.OUTCOMES
     monkeypatch.setattr(flash, "suits", lambda like: True)
-    assert not flash.usable(4, 2, 8, like=torch.empty(0))
+    assert not flash.usable((4, 2, 8), like=torch.empty(0))
     assert "the fast path for flash attention failed" in capsys.readouterr().err
 
 

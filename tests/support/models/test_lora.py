@@ -41,7 +41,7 @@ def adapted(folder, size=0.1, **options):
 @pytest.mark.parametrize("at_once", [2000, 2**26], ids=["chunked", "whole"])
 @pytest.mark.parametrize("family, tied", [("llama", True), ("qwen2", False)])
 def test_logits_and_gradients_equal_pefts(tmp_path, monkeypatch, family, tied, at_once):
-    monkeypatch.setattr(model, "_LOGITS", at_once)
+    monkeypatch.setattr("support.fast.head.CHUNK_BYTES", 4 * at_once)
     ours, tokenizer = adapted(folder := tiny.write_model(tmp_path / "in", family, tied), recompute=tied)
     model.save(model.load(folder, tokenizer), tokenizer, tmp_path / "start")
     actions = list(tokenizer.actions.values())
