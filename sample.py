@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -27,10 +27,12 @@ from support import cli
 from support.data.problems import Problem, read_problems
 from support.data.responses import Check, Response, checker, grade_all, ungraded
 from support.errors import RunError, UserError, memory_advice, visible
+from support.fast import slots
 from support.fast.cuda_graphs import Step
 from support.metrics import mean, say
+from support.models.stops import Stops, check_strings
 from support.outputs import runs
-from support.settings import FREE, Common, Count, NonNegative, Share, require
+from support.settings import FREE, Common, Count, NonNegative, Share, Was, Whole, require
 from support.training import batches, ranks
 
 BURST = {"cuda": 8, "cpu": 1}  # decode steps between copies of their tokens to the host, which stall a GPU
@@ -47,12 +49,20 @@ class Sampling(Common):
     temperature: NonNegative = 0.6  # 0 is greedy
     top_p: Share = 1.0  # sample from the fewest tokens that hold this much probability
     max_new_tokens: Count = 3072  # a response cut here, or at the model's context, is wrong
-    slots: Annotated[Count, FREE] = 64  # rows decoded together; the KV cache grows with it
+    stop: tuple[str, ...] = ()  # texts that end a response, besides those of generation_config.json
+    slots: Annotated[Whole, FREE, Was(64)] = 0  # rows decoded together; 0: what fits a GPU, or 64 on a CPU
     cuda_graphs: Annotated[bool, FREE] = True  # on CUDA, replay decode steps from graphs
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_strings(self.stop)
+        if not self.slots and not self.on_cuda():
+            object.__setattr__(self, "slots", slots.ON_CPU)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Sampling):
+    force_reflections: Whole = 0  # put <|reflect|> in place of a response's first N end tokens
     prompt: str = ""  # a problem to answer on the terminal, in place of --data and --out
 
 
@@ -65,13 +75,16 @@ class Sample:
     budget: int  # the most tokens it may sample
     ids: list[int] = field(default_factory=list)  # as sampled, with the end token if it reached one
     logprobs: list[float] = field(default_factory=list)
-    finished: bool = False  # it sampled an end token
+    finished: bool = False  # it sampled an end token, or a stop string
     done: bool = False  # finished, or out of budget
+    forced: int = 0  # how many of its end tokens were replaced
 
-    def add(self, token: int, logprob: float, stop_ids: Sequence[int]) -> None:
+    def add(self, token: int, logprob: float, stops: Stops) -> None:
+        if token in stops.ids and self.forced < len(stops.instead):
+            token, self.forced = stops.instead[self.forced], self.forced + 1
         self.ids.append(token)
         self.logprobs.append(logprob)
-        self.finished = token in stop_ids
+        self.finished = stops.reached(self.ids)
         self.done = self.finished or len(self.ids) == self.budget
         self.uniforms = () if self.done else self.uniforms
 
@@ -102,15 +115,16 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> 
     return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
 
 
-def extend(rows: Sequence[Sample], drawn: Sequence[Drawn], stop_ids: Sequence[int]) -> None:
+def extend(rows: Sequence[Sample], drawn: Sequence[Drawn], stops: Stops) -> None:
     """Give the rows the results of one or more draws. This is where the host waits for the device."""
-    tokens, logprobs = (torch.stack(part).cpu() for part in zip(*drawn, strict=True))
+    tokens, logprobs = (torch.stack(part, dim=1).cpu() for part in zip(*drawn, strict=True))
     if logprobs.isnan().any():
         raise RunError("the model gave non-finite logits: its weights are damaged or have diverged")
-    for some_tokens, some_logprobs in zip(tokens.tolist(), logprobs.tolist(), strict=True):
-        for row, token, logprob in zip(rows, some_tokens, some_logprobs, strict=True):
-            if not row.done:
-                row.add(token, logprob, stop_ids)
+    for row, its_tokens, its_logprobs in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+        for token, logprob in zip(its_tokens, its_logprobs, strict=True):
+            row.add(token, logprob, stops)
+            if row.done or row.ids[-1] != token:  # the later draws follow a token that the row does not have
+                break
 
 
 def advance(live: Sequence[Sample], step: Step, device: torch.device, settings: Sampling) -> list[Drawn]:
@@ -128,7 +142,7 @@ def advance(live: Sequence[Sample], step: Step, device: torch.device, settings: 
 
 
 def prefilled(
-    policy: Decoder, groups: Sequence[Sequence[Sample]], stop_ids: Sequence[int], settings: Sampling
+    policy: Decoder, groups: Sequence[Sequence[Sample]], stops: Stops, settings: Sampling
 ) -> Iterator[tuple[Sample, Tensor]]:
     """Each row that outlives its first token, with its prompt's keys and values.
 
@@ -150,7 +164,7 @@ def prefilled(
         for start in range(0, len(members), settings.slots):
             places, rows = zip(*members[start : start + settings.slots], strict=True)
             firsts = logits.new_tensor([row.uniforms[0] for row in rows])
-            extend(rows, [draw(logits[list(places)], firsts, settings.temperature, settings.top_p)], stop_ids)
+            extend(rows, [draw(logits[list(places)], firsts, settings.temperature, settings.top_p)], stops)
             for place, row in zip(places, rows, strict=True):
                 if not row.done:
                     yield row, kv[:, :, place, :, : len(row.prompt)]
@@ -158,18 +172,18 @@ def prefilled(
 
 @torch.inference_mode()
 def decode(
-    policy: Decoder, groups: Sequence[Sequence[Sample]], stop_ids: Sequence[int], settings: Sampling
+    policy: Decoder, groups: Sequence[Sequence[Sample]], stops: Stops, settings: Sampling
 ) -> Iterator[None]:
     """Fill in the rows, yielding whenever they have grown. The cache lives only as long as this does."""
     rows = [row for group in groups for row in group]
     if not rows:
         return
-    slots = min(settings.slots, len(rows))
-    cache = Cache(policy.arch, slots, max(len(row.prompt) + row.budget for row in rows), like=policy.table)
+    room = min(settings.slots, len(rows))
+    cache = Cache(policy.arch, room, max(len(row.prompt) + row.budget for row in rows), like=policy.table)
     if settings.compile:
         policy.compile()
     step, device = policy.stepper(cache, settings.cuda_graphs), policy.table.device
-    waiting = prefilled(policy, groups, stop_ids, settings)
+    waiting = prefilled(policy, groups, stops, settings)
     live: list[Sample] = []  # live[i] is the row in slot i
     while True:
         for slot in reversed([slot for slot, row in enumerate(live) if row.done]):
@@ -177,13 +191,13 @@ def decode(
             if slot < len(live):  # the last row moves into the gap, so that the live slots stay one slice
                 live[slot] = last
                 cache.put(slot, cache.get(len(live), last.position()), last.prompt)
-        for row, kv in itertools.islice(waiting, slots - len(live)):
+        for row, kv in itertools.islice(waiting, room - len(live)):
             cache.put(len(live), kv, row.prompt)
             live.append(row)
         yield
         if not live:
             return
-        extend(live, advance(live, step, device, settings), stop_ids)
+        extend(live, advance(live, step, device, settings), stops)
 
 
 def new_rows(prompt: list[int], key: Sequence[int], context: int, settings: Sampling) -> list[Sample]:
@@ -193,54 +207,87 @@ def new_rows(prompt: list[int], key: Sequence[int], context: int, settings: Samp
     return [Sample(prompt, each.random(budget, np.float32), budget, done=not budget) for each in generators]
 
 
+def stops(tokenizer: coat.Tokenizer, settings: Sampling) -> Stops:
+    """What ends a response. Forced reflection is s1's budget forcing (arXiv 2501.19393), with our token."""
+    forced = min(getattr(settings, "force_reflections", 0), settings.max_new_tokens)
+    if forced and coat.REFLECT not in tokenizer.actions:
+        raise UserError(f"--force-reflections needs a model that has learnt {coat.REFLECT}, from sft.py")
+    instead = [tokenizer.actions[coat.REFLECT] for _ in range(forced)]
+    return Stops(tokenizer.stop_ids, (*settings.stop, *tokenizer.stop_strings), tokenizer.decode, instead)
+
+
+def slots_for(policy: Decoder, longest_prompt: int, settings: Sampling) -> int:
+    if settings.slots or policy.table.is_cpu:
+        return settings.slots or slots.ON_CPU
+    return slots.choose(policy.arch, settings, policy.table.element_size(), longest_prompt)
+
+
 def generate(
     policy: Decoder,
     prompts: Sequence[list[int]],
     keys: Sequence[Sequence[int]],
-    stop_ids: Sequence[int],
+    stops: Stops | Sequence[int],
     settings: Sampling,
 ) -> list[list[Sample]]:
     """`settings.samples` rows for each prompt. Its key, such as (step, row), decides their randomness."""
-    context = policy.arch.context
+    context, stops = policy.arch.context, stops if isinstance(stops, Stops) else Stops(stops)
+    settings = replace(settings, slots=slots_for(policy, max(map(len, prompts), default=0), settings))
     groups = [new_rows(prompt, key, context, settings) for prompt, key in zip(prompts, keys, strict=True)]
     advice = f"lower --slots (now {settings.slots}), or else --micro-tokens (now {settings.micro_tokens})"
     with memory_advice("sampling", advice):
-        for _ in decode(policy, [group for group in groups if not group[0].done], stop_ids, settings):
+        for _ in decode(policy, [group for group in groups if not group[0].done], stops, settings):
             pass
     return groups
 
 
 def grade(row: Sample, problem: Problem, tokenizer: coat.Tokenizer, check: Check) -> Response:
     """Only what the policy generated is graded, and a response that was cut off is wrong."""
-    text, body = tokenizer.decode(row.ids), row.ids[:-1] if row.finished else row.ids
+    text, body = tokenizer.decode(row.ids), [token for token in row.ids if token not in tokenizer.stop_ids]
     ids = None if tokenizer.encode_response(text) == body else body
-    return Response(problem, text, row.finished, False, len(row.ids), ids).graded(check)
+    response = Response(problem, text, row.finished, False, len(row.ids), ids)
+    return response.after(tokenizer.prompt, coat.problem_and_prefix(problem)[1]).graded(check)
+
+
+def start_ids(problem: Problem, tokenizer: coat.Tokenizer) -> list[int]:
+    """A row's prefix, if it has one, is part of the prompt: the response continues it."""
+    text, prefix = coat.problem_and_prefix(problem)
+    return tokenizer.encode_prompt(text) + tokenizer.encode_response(prefix, problem.extra.get("prefix_ids"))
 
 
 def answer(
     policy: Decoder, tokenizer: coat.Tokenizer, numbered: Sequence[tuple[int, Problem]], settings: Sampling
 ) -> list[list[Response]]:
     """Graded responses to each (row number, problem)."""
-    check = checker(settings.verifier)
-    prompts = [tokenizer.encode_prompt(coat.problem_text(problem)) for _, problem in numbered]
-    groups = generate(policy, prompts, [(0, number) for number, _ in numbered], tokenizer.stop_ids, settings)
+    check, keys = checker(settings.verifier), [(0, number) for number, _ in numbered]
+    prompts = [start_ids(problem, tokenizer) for _, problem in numbered]
+    groups = generate(policy, prompts, keys, stops(tokenizer, settings), settings)
     return [
         [grade(row, problem, tokenizer, check) for row in group]
         for (_, problem), group in zip(numbered, groups, strict=True)
     ]
 
 
+def continued(problem: Problem, text: str) -> Problem:
+    """The row, saying that `text` follows its prefix, so that later stages keep the two together."""
+    if not (prefix := coat.problem_and_prefix(problem)[1]):
+        return problem
+    return replace(problem, extra=problem.extra | {"prefix": prefix, "response": text, "response_ids": None})
+
+
 def sample_responses(problems: Sequence[Problem], settings: Sampling, log: Path) -> list[Response]:
     """Responses from `settings.model`, in order, shared over the ranks and kept in `log` as they come."""
-    checker(settings.verifier)  # a mistake in it should show before the model is read
     tokenizer = coat.stage_tokenizer(settings)
-    context = model.architecture(settings.model).context
+    checker(settings.verifier), stops(tokenizer, settings)  # a mistake should show before the model is read
+    context, longest = model.architecture(settings.model).context, 0
     for problem in problems:
-        text = coat.problem_text(problem)
-        bound = len((tokenizer.prompt + text).encode())  # a token is a byte or more
-        if bound >= context and (length := len(tokenizer.encode_prompt(text))) >= context:
-            say(f"warning: {problem.where}: {length} tokens fill the context, so it counts as cut off")
+        if len((tokenizer.prompt + "".join(coat.problem_and_prefix(problem))).encode()) > longest:
+            length = len(start_ids(problem, tokenizer))  # only if it may be longer: a token is a byte or more
+            if length >= context:
+                say(f"warning: {problem.where}: {length} tokens fill the context, so it counts as cut off")
+            else:
+                longest = max(longest, length)
     policy = decoder.from_checkpoint(settings.model, tokenizer, *ranks.start(settings))
+    settings = replace(settings, slots=min(ranks.gather(slots_for(policy, longest, settings))))
 
     def work(numbered: Sequence[tuple[int, Problem]]) -> list[list[tuple[object, ...]]]:
         groups = answer(policy, tokenizer, numbered, settings)
@@ -249,9 +296,9 @@ def sample_responses(problems: Sequence[Problem], settings: Sampling, log: Path)
     chunk = max(1, 8 * settings.slots // settings.samples) * ranks.count()
     groups = runs.in_chunks(work, list(enumerate(problems)), chunk, log, "sampled problems")
     return [
-        Response(problem, *fields)
+        Response(continued(problem, text), text, *rest)
         for problem, group in zip(problems, groups, strict=True)
-        for fields in group
+        for text, *rest in group
     ]
 
 
@@ -288,7 +335,7 @@ def stream(settings: Settings) -> None:
                 f"--prompt has {len(row.prompt)} tokens; the model's context is {policy.arch.context}"
             )
         shown = 0
-        for _ in decode(policy, [[row]], tokenizer.stop_ids, settings):
+        for _ in decode(policy, [[row]], stops(tokenizer, settings), replace(settings, slots=1)):
             text = tokenizer.decode(row.ids)
             if row.done or not text.endswith("\ufffd"):  # a character may take several tokens
                 print(marked(text[shown:], sys.stdout.isatty()), end="", flush=True)

@@ -1,12 +1,16 @@
 """sample.py and decoder.py, against the plain model and against transformers."""
 
 import dataclasses
+import functools
 import io
+import json
 import random
+import re
 import subprocess
 import sys
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -19,6 +23,7 @@ import sample
 from support.data.problems import Problem
 from support.data.responses import checker
 from support.fast import fallback, prepacked
+from support.models.stops import Stops
 from support.training import batches
 from tests.fixtures import tiny
 from tests.fixtures.sampling import (
@@ -321,11 +326,105 @@ def test_grading_fails_a_cut_response_and_keeps_ids_that_the_text_would_lose(tun
 
     def graded(ids, finished):
         row = sample.Sample([1], (), 99, ids + [tokenizer.eos_id] * finished, finished=finished, done=True)
-        return dataclasses.astuple(sample.grade(row, Problem("?", "7"), tokenizer, checker()))[1:-1]
+        return dataclasses.astuple(sample.grade(row, Problem("?", "7"), tokenizer, checker()))[1:6]
 
     assert graded(usual, True) == (text, True, True, len(usual) + 1, None)
     assert graded(usual, False) == (text, False, False, len(usual), None)
     assert graded(by_letter, True) == (text, True, True, len(by_letter) + 1, by_letter)
+
+
+def test_a_box_inside_a_thought_that_the_prompt_opened_is_no_answer(tuned):
+    tokenizer = coat.load_tokenizer(tuned)
+    tokenizer.prompt = "{problem}<think>\n"
+    for text, right in (("\\boxed{7}", False), ("so</think>\\boxed{7}", True)):
+        row = sample.Sample([1], (), 99, [*tokenizer.plain(text), tokenizer.eos_id], finished=True)
+        assert sample.grade(row, Problem("?", "7"), tokenizer, checker()).correct == right
+
+
+def scripted(monkeypatch, ids):
+    """Every row draws these ids in turn."""
+    script = iter(ids)
+    monkeypatch.setattr(sample, "draw", lambda *_: (torch.tensor([next(script)]), torch.zeros(1)))
+
+
+@pytest.mark.parametrize("source", ["flag", "generation_config.json"])
+def test_a_stop_string_ends_a_response_before_it_solves_a_problem_of_its_own(tmp_path, monkeypatch, source):
+    folder = tiny.write_model(tmp_path / "model")
+    if source != "flag":
+        (folder / source).write_text(json.dumps({"stop_strings": ["never", "Problem:"]}))
+    text = "\\boxed{10}, no, it is 11. So \\boxed{11}\n\nProblem:"
+    ids = coat.load_tokenizer(folder).plain(text)
+    scripted(monkeypatch, ids + coat.load_tokenizer(folder).plain(" 1+1? \\boxed{2}"))
+    data = tiny.write_jsonl(tmp_path / "in.jsonl", [{"problem": "Problem: 10+1?", "answer": "11"}])
+    words = ["--model", folder, "--data", data, "--out", tmp_path / "out.jsonl"]
+    sample.main([*map(str, words), *["--stop", "Problem:"] * (source == "flag")])
+    (row,) = tiny.read_jsonl(tmp_path / "out.jsonl")
+    assert (row["response"], row["tokens"], row["finished"], row["correct"]) == (text, len(ids), True, True)
+
+
+@pytest.mark.parametrize("burst", [1, 5])
+def test_stop_strings_cut_the_free_samples_where_transformers_would(base, policy, monkeypatch, burst):
+    monkeypatch.setitem(sample.BURST, "cpu", burst)
+    tokenizer, prompts = coat.load_tokenizer(base), random_prompts(12)
+    free = ids_of(generate(policy, prompts, stops=[], max_new_tokens=40))
+    decode = functools.partial(tokenizer.backend.decode, skip_special_tokens=False)
+    strings = [re.search("[a-z]{2}|$", decode(ids))[0] or "never" for ids in free]
+    criterion = transformers.StopStringCriteria(transformers.AutoTokenizer.from_pretrained(base), strings)
+    ends = [next((n for n in range(1, 41) if criterion(torch.tensor([ids[:n]]), None)), 0) for ids in free]
+    rows = generate(policy, prompts, stops=Stops([], strings, decode), max_new_tokens=40, slots=5)
+    assert len(set(ends)) > 3 and [row.finished for row in rows] == list(map(bool, ends))
+    assert ids_of(rows) == [ids[: end or 40] for ids, end in zip(free, ends, strict=True)]
+
+
+def test_a_stop_string_is_found_after_a_character_of_several_bytes():
+    """Llama 2 spells line breaks and rare characters as bytes, and garbles a whole run that begins badly."""
+    decoder, text = tokenizers.decoders.ByteFallback(), "a🙂\n\n".encode()
+    stops = Stops([], ["\n\n"], lambda ids: decoder.decode([f"<0x{byte:02X}>" for byte in ids]))
+    assert [stops.reached(text[:n]) for n in range(1, 8)] == [False] * 6 + [True]
+
+
+@pytest.mark.parametrize("text", ["", "\\n\\n", "\\nProblem:"])
+def test_a_stop_string_that_cannot_be_meant_is_refused(base, capsys, text):
+    assert "--stop" in refusal(capsys, "--model", base, "--prompt", "1+1?", "--stop", "\\neq", text)
+
+
+@pytest.mark.parametrize("burst", [1, 7])
+def test_forced_tokens_replace_the_first_end_tokens_and_are_read_by_the_model(policy, monkeypatch, burst):
+    prompts, how = random_prompts(8), {"max_new_tokens": 30, "temperature": 0, "slots": 3}
+    expected = []
+    for prompt in prompts:  # by sampling afresh after each forced token
+        ids = []
+        for forced in (7, 7, None):
+            if len(ids) < 30:
+                (row,) = generate(policy, [prompt + ids], **how | {"max_new_tokens": 30 - len(ids)})
+                ids += [*row.ids[:-1], forced] if row.finished and forced else row.ids
+        expected.append(ids)
+    monkeypatch.setitem(sample.BURST, "cpu", burst)
+    rows = generate(policy, prompts, stops=Stops(STOPS, instead=[7, 7]), **how)
+    assert ids_of(rows) == expected and any(row.finished and row.forced == 2 for row in rows)
+
+
+def test_forced_reflection_needs_the_token(base, tuned, monkeypatch, capsys):
+    words = ["--prompt", "1+1?", "--force-reflections", "1"]
+    assert coat.REFLECT in refusal(capsys, "--model", base, *words)
+    tokenizer = coat.load_tokenizer(tuned)
+    scripted(monkeypatch, 2 * [*tokenizer.plain("2"), tokenizer.eos_id])
+    sample.main(["--model", tuned, *words])
+    assert capsys.readouterr().out == f"2\n{coat.REFLECT} 2\n"
+
+
+@pytest.mark.parametrize("layout", ["prefix", "query"])
+def test_a_rows_prefix_is_continued_and_stays_with_the_response(tmp_path, tuned, layout):
+    tokenizer, prefix = coat.load_tokenizer(tuned), f"It is 3.{coat.REFLECT}"
+    query = coat.PAPER_PROMPT.replace("{problem}", "1+1?") + prefix
+    given = {"problem": "1+1?", "prefix": prefix} if layout == "prefix" else {"query": query}
+    problem = Problem("1+1?", "2", extra=given | {"reflect_status": -1, "response_ids": [1]})
+    settings = sample.Sampling(model=tuned, max_new_tokens=8, temperature=0.8, device="cpu")
+    (response,) = sample.sample_responses([problem], settings, tmp_path / "log")
+    start = tokenizer.encode_prompt("1+1?") + tokenizer.encode_response(prefix)
+    (expected,) = generate(load_decoder(tuned), [start], stops=[], max_new_tokens=8)
+    assert tokenizer.encode_whole(response) == tokenizer.encode_response(prefix) + expected.ids
+    assert (response.row()["prefix"], response.row()["reflect_status"]) == (prefix, -1)
 
 
 # The script
