@@ -15,7 +15,7 @@ from torch import Tensor
 import model
 from support.errors import memory_advice
 from support.fast import cpu, cpu_attention, cuda_graphs, fallback, flash
-from support.fast.layers import VARIANTS, aligned
+from support.fast.layers import COMPILE, aligned
 from support.fast.prepacked import Linear, linear
 from support.models.architecture import Architecture
 from support.models.weights import open_weights, whole_weights
@@ -163,8 +163,8 @@ class Decoder:
 
     def compile(self) -> None:
         """Fuse the small operations on either side of attention. The cache stays outside."""
-        self.before = torch.compile(before_attention, dynamic=True, recompile_limit=VARIANTS)
-        self.after = torch.compile(after_attention, dynamic=True, recompile_limit=VARIANTS)
+        self.before = torch.compile(before_attention, **COMPILE)
+        self.after = torch.compile(after_attention, **COMPILE)
 
     def logits(self, states: Tensor) -> Tensor:
         states = F.rms_norm(states, states.shape[-1:], self.final_norm, self.arch.norm_eps)

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from support.errors import UserError, memory_advice
 from support.fast import cpu
 from support.fast import head as fused
-from support.fast.layers import VARIANTS, Linear, RMSNorm, causal_attention, linear
+from support.fast.layers import COMPILE, Linear, RMSNorm, causal_attention, linear
 from support.fast.packing import Packing, pack_rows
 from support.models import hub, lora
 from support.models.architecture import Architecture, config_of, read_architecture, stretch
@@ -280,7 +280,7 @@ def load(
         lora.attach(body.layers, lora_rank, {body.embed_tokens: tokens, model.output_layer(): rows})
     if compile:
         for block in body.layers:
-            block.compile(dynamic=True, recompile_limit=VARIANTS)
+            block.compile(**COMPILE)
     mixed = model.output_table().dtype != dtype
     if shard and (ranks.count() > 1 or (mixed and device.type == "cuda")):
         shard_weights(model, device, dtype)

@@ -62,7 +62,8 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> Any:
         states, table, rows, ids, targets, logprobs, entropy, kept = ctx.saved_tensors
-        of_states, of_table, of_rows = torch.empty_like(states), None, None if rows is None else 0 * rows
+        of_states, of_rows = torch.empty_like(states), None if rows is None else torch.zeros_like(rows)
+        of_table: Any = None
         scales = torch.zeros_like(logprobs) if of_logprobs is None else -of_logprobs
         for start in range(0, max(1, len(states)), ctx.chunk):
             some, slopes = slice(start, start + ctx.chunk), kept
@@ -74,7 +75,8 @@ class Fused(torch.autograd.Function):
             if of_entropy is not None:
                 probs = slopes.scatter(1, target, logprob.exp().to(slopes))
                 spread = torch.special.entr(probs) - probs * entropy[some, None]
-                slopes, scale = (scale * slopes + of_entropy[some, None] * spread).to(slopes), 1
+                slopes = (scale * slopes + of_entropy[some, None] * spread).to(slopes)
+                scale = torch.ones_like(scale)
             # The logits' gradient is scale x slopes. The scale goes onto the narrow side of each multiply.
             back, scaled = product(slopes, table.T), (scale * states[some]).to(states)
             if of_rows is not None:

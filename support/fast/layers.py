@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from support.fast import cpu, fallback
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
-VARIANTS = 64  # of one compiled function. torch's 8 are too few for frozen and learning models side by side
+# torch keeps 8 compiled variants of a function, too few for frozen and learning models side by side.
+COMPILE: dict[str, Any] = {"dynamic": True, "recompile_limit": 64}
 ONEDNN_FROM = 100_000  # oneDNN's cost per call outweighs its gain on fewer weights than this
 
 

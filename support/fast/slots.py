@@ -43,9 +43,9 @@ def choose(arch: Any, settings: Any, size: int, prompt: int, coming: float = 0) 
     """The slots for this GPU as it is now, but with `coming` more bytes allocated."""
     free, card = torch.cuda.mem_get_info()
     others = card - free - torch.cuda.memory_reserved() - overhead(ranks.count())
-    card -= others if others > 1e9 else 0  # another program has a part of the card
+    ours = card - others if others > 1e9 else card  # another program may have a part of the card
     held = torch.cuda.memory_allocated() + coming
-    return announced(fitting(arch, settings, size, prompt, held, card, ranks.count()))
+    return announced(fitting(arch, settings, size, prompt, held, ours, ranks.count()))
 
 
 @functools.cache
