@@ -31,7 +31,9 @@ def fitting(arch: Any, settings: Any, size: int, prompt: int, held: float, card:
     none, one = (sum(needs(arch, settings, size, prompt, slots, True).values()) for slots in (0, 1))
     spare = card - overhead(count) - 0.2e9 - 1.04 * (held + none)  # torch keeps some freed memory
     slots = min(MOST, max(1, int(SHARE * spare / (one - none))))
-    return slots - slots % min(32, 1 << slots.bit_length() - 1)  # the sizes that CUDA graphs have
+    return slots - slots % min(
+        16, 1 << slots.bit_length() - 1
+    )  # a round number, which a few bytes seldom move
 
 
 def overhead(count: int) -> float:

@@ -9,14 +9,13 @@ import os
 import re
 import signal
 
-import plan
 import pytest
 import torch
 
 import coat
 import model
 import ppo
-from experiments import preflight
+from experiments import plan, preflight
 from support.settings import parse
 from support.training import batches, ranks
 from tests.fixtures.faults import SCRIPTS, after_save, logged
