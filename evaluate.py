@@ -7,14 +7,13 @@ It writes results.json, with an entry for each data file, and responses.jsonl, w
 docs/evaluation.md explains every figure.
 """
 
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import coat
 import sample
@@ -26,13 +25,13 @@ from support.data.problems import Problem, read_problems
 from support.data.responses import Check, Response, by_problem, checker, count_over_limit, grade_all, ungraded
 from support.errors import UserError
 from support.grading import boxes, final_answer, same_answer
-from support.metrics import mean, wilson_interval
-from support.outputs import atomic, runs
+from support.metrics import mean
+from support.outputs import atomic, estimates, runs
+from support.outputs.estimates import accuracy_and_length, grouped
 from support.outputs.tables import results_table
 from support.settings import FREE, Count, Input, NonNegative, require
 from support.training import ranks
 
-A = TypeVar("A")
 FILES = ("results.json", "responses.jsonl", "responses.partial")
 
 
@@ -52,58 +51,95 @@ def stated_answer(text: str) -> str | None:
     return tagged[-1].strip() if tagged else None
 
 
-def flip(response: Response, check: Check) -> str | None:
-    """How a finished response changed its answer, or None if it did not.
+class Answer(NamedTuple):
+    text: str  # what the grader is given
+    stated: str  # the answer in it, or "" if there is none
+    rejected: bool  # a reflection follows it, and the next action is to explore
 
-    We grade the text before a reflection, and compare that with the grade of the whole response. We use the
-    first reflection that follows an answer, or the very first one if the response has no box and no tags.
+
+def answers(response: Response, marked: bool) -> list[Answer]:
+    """What stands between each reflection and the one before it, and last, what follows them all.
+
+    Answers are `marked` by a box or by tags. If they are not, all but the reflection and its hint is one.
+    Of a restart state, only the answer before its forced reflection is read.
     """
-    text, after = response.text, stated_answer(response.text)
-    reflected = (text[: match.start()] for match in re.finditer(re.escape(coat.REFLECT), text))
-    earlier = next((part for part in reflected if after is None or stated_answer(part) is not None), None)
-    if earlier is None or not response.finished:
+    prefix = coat.problem_and_prefix(response.problem)[1]
+    parts, found = (prefix + response.text).split(coat.REFLECT), []
+    for index in range(prefix.removesuffix(coat.REFLECT).count(coat.REFLECT), len(parts)):
+        steps = [step for step in coat.split_steps(parts[index]) if step.action or index == 0]
+        work = steps[1:] if steps[1:] and steps[0].action == coat.EXPLORE else steps
+        text = parts[index] if marked else coat.join_steps(work)
+        stated = stated_answer(text) or "" if marked else " ".join(step.text for step in work)
+        action = coat.ACTION_PATTERN.search(parts[index + 1]) if index + 1 < len(parts) else None
+        found.append(Answer(text, " ".join(stated.split()), action is not None and action[0] == coat.EXPLORE))
+    return found
+
+
+def flip(response: Response, check: Check) -> str | None:
+    """How a finished response changed its answer after its first attempt, or None if it did not."""
+    after = stated_answer(response.text)
+    first = next((each for each in answers(response, marked=after is not None)[:-1] if each.stated), None)
+    if first is None or not response.finished:
         return None
-    was_right, before = check(earlier, response.problem) == 1, stated_answer(earlier)
+    was_right = check(first.text, response.problem) == 1
     if was_right != response.correct:
         return "right_to_wrong" if was_right else "wrong_to_right"
-    if was_right or before == after or same_answer(before or "", after or "", response.problem.grading):
+    if was_right or after is None or first.stated == after:
         return None
-    return "wrong_to_wrong"
+    return None if same_answer(first.stated, after, response.problem.grading) else "wrong_to_wrong"
 
 
-def accuracy_and_length(responses: Sequence[Response]) -> dict[str, Any]:
-    """`n` counts responses. The interval counts problems, since a problem's samples are not independent."""
-    accuracy, problems = mean(response.correct for response in responses), len(by_problem(responses))
-    lengths = [response.tokens for response in responses if response.tokens is not None]
+def measure_checks(responses: Sequence[Response], verifier: str = "") -> dict[str, Any]:
+    """Do the reflections tell right attempts from wrong ones? An attempt is an answer that one follows."""
+    check, own = checker(verifier), bool(verifier)
+    marked = not own or mean(stated_answer(response.text) is not None for response in responses) >= 0.5
+    cases, counts = [], Counter[str]()
+
+    def is_among(answer: str, seen: dict[str, None], grading: str) -> bool:
+        """Other spellings are looked for among the last few only, which keeps the cost linear."""
+        recent = islice(reversed(seen), 0 if own else 8)
+        return answer in seen or any(same_answer(answer, other, grading) for other in recent)
+
+    for problem, response in ((n, r) for n, group in enumerate(by_problem(responses)) for r in group):
+        *reflected, last = answers(response, marked)
+        attempts, seen = [answer for answer in reflected if answer.stated], dict[str, None]()
+        right = [check(attempt.text, response.problem) == 1 for attempt in attempts]
+        for place, attempt in enumerate(attempts):
+            cases.append((problem, place, not right[place], attempt.rejected))
+            counts["repeated"] += is_among(attempt.stated, seen, response.problem.grading)
+            seen[attempt.stated] = None
+        counts["first right"] += right[0] if attempts else response.correct
+        counts["no answer"] += len(reflected) - len(attempts)
+        checked = is_among(last.stated, seen, response.problem.grading) if last.stated else bool(attempts)
+        counts["unchecked"] += response.finished and not response.correct and not checked
+    counts.update(
+        f"{'wrong' if wrong else 'right'}_{'rejected' if no else 'kept'}" for *_, wrong, no in cases
+    )
     return {
-        "accuracy": accuracy,
-        "mean_score": mean(response.score for response in responses),
-        "interval": wilson_interval(accuracy, problems),
-        "n": len(responses),
-        "problems": problems,
-        "mean_tokens": mean(lengths) if lengths else None,
+        "checks": {
+            kind: counts[kind] for kind in ("wrong_rejected", "wrong_kept", "right_rejected", "right_kept")
+        },
+        "checks_p_value": estimates.association_p_value(cases),
+        "first_attempt_accuracy": counts["first right"] / len(responses),
+        "unchecked_wrong": counts["unchecked"] / len(responses),
+        "repeated_attempts": counts["repeated"] / len(cases) if cases else None,
+        "reflections_without_answer": counts["no answer"],
     }
 
 
-def pass_at_k(groups: Sequence[Sequence[Response]]) -> dict[str, float]:
-    """The chance that one of k samples is right. Its unbiased estimate is 1 - C(wrong, k) / C(all, k)."""
-    fewest = min(map(len, groups))
-    counts = [(sum(not response.correct for response in group), len(group)) for group in groups]
-    ks = sorted({fewest, *(2**power for power in range(fewest.bit_length()))})
-    return {str(k): mean(1 - math.comb(wrong, k) / math.comb(n, k) for wrong, n in counts) for k in ks}
-
-
-def summarise(name: str, responses: Sequence[Response], check: Check) -> dict[str, Any]:
+def summarise(name: str, responses: Sequence[Response], verifier: str) -> dict[str, Any]:
+    check = checker(verifier)
     flips = Counter(flip(response, check) for response in responses)
     decided = flips["wrong_to_right"] + flips["right_to_wrong"]  # the paper leaves wrong-to-wrong out
     levels = {response.problem.level for response in responses} - {None}
     groups = by_problem(responses)
-    pass_at = pass_at_k(groups)
     # The paper's figures apply only to a whole benchmark. It may repeat a problem, so we count its rows.
     paper = paper_figures(name, len(responses) // min(map(len, groups)))
     return {
         **accuracy_and_length(responses),
-        "pass_at": pass_at,
+        "pass_at": estimates.pass_at_k(groups),
+        "accuracy_by_budget": estimates.accuracy_by_budget(responses),
+        **measure_checks(responses, verifier),
         **{kind: flips[kind] for kind in ("wrong_to_right", "right_to_wrong", "wrong_to_wrong")},
         "wrong_to_right_share": flips["wrong_to_right"] / decided if decided else None,
         "cut_off": mean(not response.finished for response in responses),
@@ -132,15 +168,8 @@ def read_named(settings: Settings) -> list[tuple[str, Problem]]:
     ]
 
 
-def grouped(named: Iterable[tuple[str, A]]) -> dict[str, list[A]]:
-    groups: dict[str, list[A]] = {}
-    for name, item in named:
-        groups.setdefault(name, []).append(item)
-    return groups
-
-
-def write_results(out: Path, graded: Sequence[tuple[str, Response]], check: Check) -> None:
-    results = {name: summarise(name, some, check) for name, some in grouped(graded).items()}
+def write_results(out: Path, graded: Sequence[tuple[str, Response]], verifier: str) -> None:
+    results = {name: summarise(name, some, verifier) for name, some in grouped(graded).items()}
     rows = (response.row() | {"data": name} for name, response in graded)
     atomic.write_jsonl(out / "responses.jsonl", rows)
     atomic.write_json(out / "results.json", results)
@@ -180,7 +209,9 @@ def run(settings: Settings) -> None:
             responses = sample.sample_responses(rows, settings, out / FILES[-1])
             names = tuple(name for name in names for _ in range(settings.samples))
         responses = grade_all(responses, check)  # again, in case the grader has changed since sampling
-        ranks.on_first(lambda: write_results(out, list(zip(names, responses, strict=True)), check))
+        ranks.on_first(
+            lambda: write_results(out, list(zip(names, responses, strict=True)), settings.verifier)
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -204,7 +204,7 @@ def run(settings: Settings) -> None:
         kept = [Response(problem, *row) for problem, row in zip(problems, found, strict=True)]
         regraded = grade_all(kept, check)  # in case the grader has changed since the search
         graded = [(name, response) for (name, _), response in zip(named, regraded, strict=True)]
-        ranks.on_first(lambda: evaluate.write_results(out, graded, check))
+        ranks.on_first(lambda: evaluate.write_results(out, graded, settings.verifier))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

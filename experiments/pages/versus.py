@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import evaluate
 from experiments.pages.answers import Section, answer_html, grid, problem_html, table
 from experiments.pages.charts import Point, chart, curves, escape
 from experiments.workflow.folders import HEALTH, Row, Run, read_log, settings_in
 from support.metrics import mean
+from support.outputs.estimates import grouped
 from support.outputs.tables import table_row
 
 MAIN = {
@@ -103,11 +103,11 @@ def pairings(runs: Sequence[Run]) -> list[Pairing]:
         for model, (name, path) in other.items():
             first_name, first_path = first.get(model) or list(first.values())[-1]
             a, b = responses_by_problem(first_path), responses_by_problem(path)
-            shared = evaluate.grouped(  # a problem may be in several files, and B may name a file otherwise
+            shared = grouped(  # a problem may be in several files, and B may name a file otherwise
                 (data, (rows, [row for row in b[key] if row["data"] == data] or b[key]))
                 for key in a
                 if key in b
-                for data, rows in evaluate.grouped((row["data"], row) for row in a[key]).items()
+                for data, rows in grouped((row["data"], row) for row in a[key]).items()
             )
             found += [Pairing((first_name, name), data, problems) for data, problems in shared.items()]
     return found

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import coat
-import evaluate
 from experiments.pages.answers import grid, problem_html, rollout_html, steps_html
 from experiments.pages.charts import escape
 from experiments.workflow.folders import TAIL_BYTES, Row, read_log
+from support.outputs.estimates import grouped
 
 SEARCHED_ROWS = 20_000  # of each stage's file; at the paper's size they hold millions
 TYPES = {
@@ -94,9 +94,9 @@ def one_problem(folder: Path) -> str:
     demonstrations = read_log(folder / "synth" / "demonstrations.jsonl", first=SEARCHED_ROWS)
     reviewed = [row for row in demonstrations if coat.REFLECT in row["response"]]
     reviewed.sort(key=lambda row: (row["type"] != "III-I", len(row["response"])))
-    taught = evaluate.grouped((row["problem"], row) for row in reviewed)
+    taught = grouped((row["problem"], row) for row in reviewed)
     sampled = read_log(folder / "sample" / "responses.jsonl", first=SEARCHED_ROWS)
-    attempts = evaluate.grouped((row["problem"], row) for row in sampled)
+    attempts = grouped((row["problem"], row) for row in sampled)
     rollouts = read_log(folder / "ppo" / "samples.jsonl", last_bytes=TAIL_BYTES)
 
     def dropped(start: Row) -> str | None:

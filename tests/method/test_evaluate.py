@@ -19,6 +19,7 @@ import sft
 from support import metrics
 from support.data.problems import Problem
 from support.data.responses import checker, ungraded
+from support.outputs import estimates
 from support.outputs.tables import table_row
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, shared, write_jsonl
@@ -65,6 +66,99 @@ def answering(*answers):
 def test_a_flip_needs_a_finished_response_that_reflects_and_changes_its_answer(text, finished, expected):
     response = ungraded(Problem("q", "1", extra={"response": text, "finished": finished})).graded(checker())
     assert evaluate.flip(response, checker()) == expected
+
+
+def last_word(response, answer):
+    """A task with no box. It reads the last word that is a number."""
+    return [word for word in coat.ACTION_PATTERN.sub(" ", response).split() if word.isdigit()][-1:] == [
+        answer
+    ]
+
+
+BARE = "tests.method.test_evaluate:last_word"
+NO, YES = "<|reflect|>No.<|explore|>Again.<|continue|>", "<|reflect|>Yes.<|continue|>"
+
+
+def checks_of(texts, verifier="", **fields):
+    """Each text answers a problem of its own, whose gold is 1. [2] is short for a box."""
+    texts = [text.replace("[", "\\boxed{").replace("]", "}") for text in texts]
+    rows = [Problem(f"q{n}", "1", extra={"response": text, **fields}) for n, text in enumerate(texts)]
+    return evaluate.measure_checks([ungraded(row).graded(checker(verifier)) for row in rows], verifier)
+
+
+@pytest.mark.parametrize("verifier", ["", BARE])
+@pytest.mark.parametrize(
+    ("text", "counts", "first", "unchecked", "repeated"),
+    [  # counts: wrong and rejected, wrong and kept, right and rejected, right and kept, and no answer
+        ("[1]", "00000", 1, 0, None),
+        ("[2]", "00000", 0, 1, None),
+        (f"[2]{NO}[1]", "10000", 0, 0, 0),
+        (f"[2]{NO}[3]", "10000", 0, 1, 0),
+        (f"[1]{NO}[3]{YES}[3]", "01100", 1, 0, 0),
+        (f"[2]{NO}[2]{NO}[1]{YES}[1]", "20010", 0, 0, 1 / 3),
+        (f"[2]{NO}[3]{NO}[2]", "20000", 0, 0, 0),
+        (f"[2]{YES}[3]", "01000", 0, 1, 0),
+        ("[2]<|reflect|>Yes.", "01000", 0, 0, 0),
+        ("[2]<|reflect|>Hm.<|reflect|>No.<|explore|>[1]<|reflect|>", "01011", 0, 0, 0),
+        ("[2]<|reflect|>Yes.<|continue|>[1]<|explore|>[1]", "01000", 0, 0, 0),
+        (f"a<|continue|>[2]{NO}b<|continue|>[3]{YES}b<|continue|>[3]", "11000", 0, 0, 0),
+        ("<|reflect|>Hm.<|explore|>[1]", "00001", 1, 0, None),
+    ],
+)
+def test_the_checks_of_one_response_with_a_box_and_without(
+    verifier, text, counts, first, unchecked, repeated
+):
+    found = checks_of([text.replace("[", "").replace("]", "") if verifier else text], verifier)
+    assert list(found["checks"]) == ["wrong_rejected", "wrong_kept", "right_rejected", "right_kept"]
+    assert "".join(map(str, [*found["checks"].values(), found["reflections_without_answer"]])) == counts
+    names = ("first_attempt_accuracy", "unchecked_wrong", "repeated_attempts")
+    assert [found[name] for name in names] == [first, unchecked, repeated]
+
+
+def test_what_is_an_answer_and_what_is_the_same_one():
+    assert checks_of([f"So far.{YES}[2]{NO}Hm.{NO}[1]"])["reflections_without_answer"] == 2
+    found = checks_of([f"[0.5]{NO}[\\frac12]{YES}So it is [1/2]."])
+    assert (found["repeated_attempts"], found["unchecked_wrong"]) == (0.5, 0)
+    tagged = [f"<answer> 1 </answer>{YES}", f"So far 2.{NO}"]  # the second has not come to its tags
+    assert list(checks_of(tagged, BARE)["checks"].values()) == [0, 0, 0, 1]
+    hinted = checks_of(["2<|reflect|>It is not 1<|explore|>Try 1<|continue|>none<|reflect|>"], BARE)
+    assert list(hinted["checks"].values()) == [1, 1, 0, 0]
+    assert checks_of(["[2]"], finished=False)["unchecked_wrong"] == 0
+
+
+def test_of_a_restart_state_only_the_forced_reflection_counts():
+    found = checks_of(["No.<|explore|>1"], BARE, prefix=f"1{NO}2<|reflect|>")
+    assert list(found["checks"].values()) == [1, 0, 0, 0] and found["first_attempt_accuracy"] == 0
+
+
+@pytest.mark.parametrize("step", ["Hm.<|reflect|>", "\\boxed{N}" + NO])
+def test_the_cost_of_the_checks_is_linear(step, monkeypatch):
+    read = []
+    for name in ("stated_answer", "same_answer"):
+        real = getattr(evaluate, name)
+        monkeypatch.setattr(evaluate, name, lambda text, *a, f=real: read.append(text) or f(text, *a))
+    monkeypatch.setattr(evaluate, "checker", lambda _: lambda text, _: read.append(text) or False)
+    text = "".join(step.replace("N}", f"{n}}}") for n in range(1000)) + "\\boxed{1}"
+    evaluate.summarise("long", [ungraded(Problem("q", "1", extra={"response": text}))], "")
+    assert len(text) < sum(map(len, read)) < 10 * len(text)
+
+
+def test_checks_that_ignore_the_attempt_do_not_beat_chance_and_real_ones_do():
+    """Later attempts are more often right and less often rejected, and a problem's samples are copies."""
+
+    def p_value(rng, skill):
+        cases = []
+        for problem, place in itertools.product(range(60), range(3)):
+            wrong = rng.random() < 0.8 - 0.3 * place
+            rejected = wrong if rng.random() < skill else rng.random() < 0.8 - 0.3 * place
+            cases += [(problem, place, wrong, rejected)] * 4
+        return estimates.association_p_value(cases)
+
+    rng = random.Random(0)
+    assert 0.02 < statistics.mean(p_value(rng, skill=0) < 0.05 for _ in range(400)) < 0.08
+    assert max(p_value(rng, skill=0.6) for _ in range(20)) < 0.01
+    assert checks_of([f"[2]{NO}[1]{YES}"] * 20)["checks_p_value"] < 0.01
+    assert checks_of([f"[2]{NO}[1]{NO}"] * 20)["checks_p_value"] == checks_of(["[1]"])["checks_p_value"] == 1
 
 
 def test_responses_need_only_a_text_and_a_gold_and_keep_their_order(grade, capsys):
