@@ -8,6 +8,7 @@ docs/evaluation.md explains every figure.
 """
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,20 +20,24 @@ import coat
 import sample
 from support import cli
 from support.data import overlap
+from support.data.fields import own_verifier
 from support.data.formats import data_name
 from support.data.layouts import paper_figures
 from support.data.problems import Problem, read_problems
 from support.data.responses import Check, Response, by_problem, checker, count_over_limit, grade_all, ungraded
 from support.errors import UserError
-from support.grading import boxes, final_answer, same_answer
+from support.grading import boxes, same_answer
+from support.grading.braces import OPENS
 from support.metrics import mean
 from support.outputs import atomic, estimates, runs
-from support.outputs.estimates import accuracy_and_length, grouped
+from support.outputs.estimates import accuracy_and_length, grouped, stated_answer
 from support.outputs.tables import results_table
-from support.settings import FREE, Count, Input, NonNegative, require
+from support.settings import FREE, Count, Input, NonNegative, Whole, flag, require
 from support.training import ranks
 
 FILES = ("results.json", "responses.jsonl", "responses.partial")
+CHECKS = ("wrong_rejected", "wrong_kept", "right_rejected", "right_kept")
+Seen = dict[str, int]  # for each data file, how many of its problems were trained on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +45,14 @@ class Settings(sample.Sampling):
     responses: Input = ""  # a file of responses to grade, in place of --model and --data
     temperature: NonNegative = 0.0  # 0 is greedy (paper)
     max_new_tokens: Count = 4096  # a response that is cut off here counts as wrong
-    train_data: Annotated[tuple[str, ...], FREE] = ()  # warn if a test problem occurs in these files
+    train_data: Annotated[tuple[str, ...], FREE] = ()  # count the test problems that occur in these files
+    force_reflections: Whole = 0  # put <|reflect|> in place of a response's first N end tokens
 
-
-def stated_answer(text: str) -> str | None:
-    """The content of the last box or, for tasks that ask for <answer> tags, of the last such tags."""
-    if (box := final_answer(text)) is not None:
-        return box
-    tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL)
-    return tagged[-1].strip() if tagged else None
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        copies = self.samples > 1 and not self.temperature and not self.responses
+        if copies and not Path(self.out, FILES[-1]).exists():  # a run that has begun so may finish
+            raise UserError("greedy --samples would all be the same: give a --temperature above 0")
 
 
 class Answer(NamedTuple):
@@ -64,7 +68,7 @@ def answers(response: Response, marked: bool) -> list[Answer]:
     Of a restart state, only the answer before its forced reflection is read.
     """
     prefix = coat.problem_and_prefix(response.problem)[1]
-    parts, found = (prefix + response.text).split(coat.REFLECT), []
+    parts, found = OPENS.sub("", prefix + response.text).split(coat.REFLECT), []  # a thought has attempts too
     for index in range(prefix.removesuffix(coat.REFLECT).count(coat.REFLECT), len(parts)):
         steps = [step for step in coat.split_steps(parts[index]) if step.action or index == 0]
         work = steps[1:] if steps[1:] and steps[0].action == coat.EXPLORE else steps
@@ -84,15 +88,19 @@ def flip(response: Response, check: Check) -> str | None:
     was_right = check(first.text, response.problem) == 1
     if was_right != response.correct:
         return "right_to_wrong" if was_right else "wrong_to_right"
-    if was_right or after is None or first.stated == after:
+    if was_right or after is None or first.stated.split() == after.split():
         return None
-    return None if same_answer(first.stated, after, response.problem.grading) else "wrong_to_wrong"
+    same = not response.problem.verifier and same_answer(first.stated, after, response.problem.grading)
+    return None if same else "wrong_to_wrong"
 
 
 def measure_checks(responses: Sequence[Response], verifier: str = "") -> dict[str, Any]:
     """Do the reflections tell right attempts from wrong ones? An attempt is an answer that one follows."""
-    check, own = checker(verifier), bool(verifier)
-    marked = not own or mean(stated_answer(response.text) is not None for response in responses) >= 0.5
+    check, own = checker(verifier), own_verifier(verifier)
+    typical = [
+        response for response in responses if response.correct
+    ] or responses  # they show the task's form
+    marked = not own or mean(stated_answer(response.text) is not None for response in typical) >= 0.5
     cases, counts = [], Counter[str]()
 
     def is_among(answer: str, seen: dict[str, None], grading: str) -> bool:
@@ -106,19 +114,17 @@ def measure_checks(responses: Sequence[Response], verifier: str = "") -> dict[st
         right = [check(attempt.text, response.problem) == 1 for attempt in attempts]
         for place, attempt in enumerate(attempts):
             cases.append((problem, place, not right[place], attempt.rejected))
+            counts[
+                f"{'right' if right[place] else 'wrong'}_{'rejected' if attempt.rejected else 'kept'}"
+            ] += 1
             counts["repeated"] += is_among(attempt.stated, seen, response.problem.grading)
             seen[attempt.stated] = None
         counts["first right"] += right[0] if attempts else response.correct
         counts["no answer"] += len(reflected) - len(attempts)
         checked = is_among(last.stated, seen, response.problem.grading) if last.stated else bool(attempts)
         counts["unchecked"] += response.finished and not response.correct and not checked
-    counts.update(
-        f"{'wrong' if wrong else 'right'}_{'rejected' if no else 'kept'}" for *_, wrong, no in cases
-    )
     return {
-        "checks": {
-            kind: counts[kind] for kind in ("wrong_rejected", "wrong_kept", "right_rejected", "right_kept")
-        },
+        "checks": {kind: counts[kind] for kind in CHECKS},
         "checks_p_value": estimates.association_p_value(cases),
         "first_attempt_accuracy": counts["first right"] / len(responses),
         "unchecked_wrong": counts["unchecked"] / len(responses),
@@ -127,29 +133,31 @@ def measure_checks(responses: Sequence[Response], verifier: str = "") -> dict[st
     }
 
 
-def summarise(name: str, responses: Sequence[Response], verifier: str) -> dict[str, Any]:
-    check = checker(verifier)
+def summarise(name: str, responses: Sequence[Response], seen: Seen, settings: Settings) -> dict[str, Any]:
+    check = checker(settings.verifier)
     flips = Counter(flip(response, check) for response in responses)
     decided = flips["wrong_to_right"] + flips["right_to_wrong"]  # the paper leaves wrong-to-wrong out
-    levels = {response.problem.level for response in responses} - {None}
+    levels = grouped((str(r.problem.level), r) for r in responses if r.problem.level is not None)
     groups = by_problem(responses)
+    starts = grouped(
+        ((n, coat.problem_and_prefix(r.problem)), r) for n, some in enumerate(groups) for r in some
+    )
+    sampled = settings.responses or settings.temperature  # a greedy answer to a repeated problem is a copy
     # The paper's figures apply only to a whole benchmark. It may repeat a problem, so we count its rows.
     paper = paper_figures(name, len(responses) // min(map(len, groups)))
     return {
         **accuracy_and_length(responses),
-        "pass_at": estimates.pass_at_k(groups),
+        "pass_at": estimates.pass_at_k([*starts.values()] if sampled else [[r] for r in responses]),
         "accuracy_by_budget": estimates.accuracy_by_budget(responses),
-        **measure_checks(responses, verifier),
+        **measure_checks(responses, settings.verifier),
         **{kind: flips[kind] for kind in ("wrong_to_right", "right_to_wrong", "wrong_to_wrong")},
         "wrong_to_right_share": flips["wrong_to_right"] / decided if decided else None,
         "cut_off": mean(not response.finished for response in responses),
         "no_box": mean(not boxes(response.text) for response in responses),
         "over_limit": count_over_limit(responses),
+        "overlap": seen.get(name),
         "actions": {coat.action_name(a): mean(r.text.count(a) for r in responses) for a in coat.ACTIONS},
-        "by_level": {
-            str(level): accuracy_and_length([r for r in responses if r.problem.level == level])
-            for level in sorted(levels, key=lambda level: (len(str(level)), str(level)))
-        },
+        "by_level": {key: accuracy_and_length(levels[key]) for key in sorted(sorted(levels), key=len)},
         **({"paper": {"satori": paper.satori / 100, "round2": paper.round2 / 100}} if paper else {}),
     }
 
@@ -168,8 +176,8 @@ def read_named(settings: Settings) -> list[tuple[str, Problem]]:
     ]
 
 
-def write_results(out: Path, graded: Sequence[tuple[str, Response]], verifier: str) -> None:
-    results = {name: summarise(name, some, verifier) for name, some in grouped(graded).items()}
+def write_results(out: Path, graded: Sequence[tuple[str, Response]], seen: Seen, settings: Settings) -> None:
+    results = {name: summarise(name, some, seen, settings) for name, some in grouped(graded).items()}
     rows = (response.row() | {"data": name} for name, response in graded)
     atomic.write_jsonl(out / "responses.jsonl", rows)
     atomic.write_json(out / "results.json", results)
@@ -183,22 +191,36 @@ def adopt_responses(out: Path, samples: int) -> None:
         ranks.on_first(lambda: runs.note_questions(out / FILES[-1], asked, replace=False))
 
 
-def warn_of_overlap(named: Sequence[tuple[str, Problem]], settings: Settings) -> None:
+def count_overlap(named: Sequence[tuple[str, Problem]], settings: Settings, *scorers: str) -> Seen:
+    """It is empty if we do not know what the models were trained on."""
     training = read_problems(settings.train_data, replace(settings, limit=0), need=["problem"])
-    seen = overlap.trained_on(settings.model) | {overlap.digest(coat.problem_text(row)) for row in training}
-    for name, problems in grouped(named).items():
-        overlap.warn(name, problems, seen, coat.problem_text)
+    seen = {overlap.digest(coat.problem_text(row)) for row in training}
+    seen = seen.union(*map(overlap.trained_on, (settings.model, *scorers)))
+    files = grouped({(name, coat.problem_text(row)): (name, row) for name, row in named if seen}.values())
+    return {name: overlap.warn(name, rows, seen, coat.problem_text) for name, rows in files.items()}
 
 
-def run(settings: Settings) -> None:
-    if settings.responses and (settings.model or settings.data):
-        raise UserError("give either --responses, or --model and --data")
+def refuse_unused(settings: Settings, rows: Sequence[Problem], argv: Sequence[str]) -> None:
+    """Stored responses cannot be sampled otherwise. A recipe may still say how they were sampled."""
+    unused = [flag(key) for key in ("model", "data", "stop", "force_reflections") if getattr(settings, key)]
+    unused += filter(re.compile("--(samples|temperature|top-p|max-new-tokens|template|system)").match, argv)
+    if Settings.max_new_tokens != settings.max_new_tokens < max(ungraded(row).tokens or 0 for row in rows):
+        unused.append("max_new_tokens")
+    if unused:
+        raise UserError(f"{unused[0]} does not apply to --responses, which are graded as they were sampled")
+
+
+def run(settings: Settings, argv: Sequence[str] = ()) -> None:
     require(settings, *(["out"] if settings.responses else ["model", "data", "out"]))
     ranks.start(settings)
     runs.check(settings, "evaluate", FILES)
+    if not settings.responses:
+        coat.stage_tokenizer(settings)  # it refuses a model whose verifier was forgotten
     check, named = checker(settings.verifier), read_named(settings)
     names, rows = zip(*named, strict=True)
-    warn_of_overlap(named, settings)
+    if settings.responses:
+        refuse_unused(settings, rows, argv)
+    seen = count_overlap(named, settings)
 
     with runs.claim(settings, "evaluate", FILES) as out:
         if settings.responses:
@@ -209,13 +231,11 @@ def run(settings: Settings) -> None:
             responses = sample.sample_responses(rows, settings, out / FILES[-1])
             names = tuple(name for name in names for _ in range(settings.samples))
         responses = grade_all(responses, check)  # again, in case the grader has changed since sampling
-        ranks.on_first(
-            lambda: write_results(out, list(zip(names, responses, strict=True)), settings.verifier)
-        )
+        ranks.on_first(lambda: write_results(out, list(zip(names, responses, strict=True)), seen, settings))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(run, Settings, "evaluate", argv)
+    cli.run(lambda settings: run(settings, sys.argv if argv is None else argv), Settings, "evaluate", argv)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ cannot support an interval, the tables give each seed's figure.
 
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,17 @@ def differences(ours: dict[int, Row], theirs: dict[int, Row], key: str = "accura
     ]
 
 
+def plain(text: str) -> str:
+    """Anyone's text, with all that Markdown or HTML would act on escaped. An inner underscore is harmless."""
+    marks = r"[\\`*\[\]<>&|~#$!]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", charts.printable(" ".join(text.split())))
+
+
+def code(name: str) -> str:
+    """Backticks cannot hold every name."""
+    return f"`{name}`" if re.fullmatch(r"[\w.+-]+", name) else plain(name)
+
+
 def markdown(lines: Sequence[Sequence[str]]) -> str:
     names, *rows = lines
     return "\n".join("| " + " | ".join(line) + " |" for line in (names, ["---"] * len(names), *rows))
@@ -96,12 +108,12 @@ def table(arms: dict[str, dict[int, Row]]) -> str:
         other, greedy = arms.get(rows[0]["against"], {}), [row["greedy"] for row in rows if "greedy" in row]
         lines.append(
             [
-                f"`{name}`",
+                code(name),
                 str(len(rows)),
                 in_points([row["accuracy"] for row in rows]),
                 f"{100 * mean(greedy):.1f}" if greedy else "",
                 f"{mean(row['mean_tokens'] for row in rows):.0f}",
-                f"`{rows[0]['against']}`" if other else "",
+                code(rows[0]["against"]) if other else "",
                 in_points(differences(seeds, other), "+"),
                 in_points(differences(seeds, other, "greedy"), "+"),
             ]
@@ -117,7 +129,7 @@ def self_correction(arms: dict[str, dict[int, Row]]) -> str:
         better, worse = (sum(row[key] for row in rows) for key in ("wrong_to_right", "right_to_wrong"))
         share = f"{better / (better + worse):.0%}" if better + worse else ""
         reflections = mean(row["actions"]["reflect"] for row in rows)
-        lines.append([f"`{name}`", f"{reflections:.3f}", str(better), str(worse), share])
+        lines.append([code(name), f"{reflections:.3f}", str(better), str(worse), share])
     return markdown(lines)
 
 
@@ -204,7 +216,7 @@ def read_figures(path: str) -> list[Row]:
 
 def write(rows: Sequence[Row], out: Path) -> None:
     by_data = {data: by_arm(rows, data) for data in dict.fromkeys(row["data"] for row in rows)}
-    parts = [f"### {data}\n\n{table(arms)}\n" for data, arms in by_data.items()]
+    parts = [f"### {plain(data)}\n\n{table(arms)}\n" for data, arms in by_data.items()]
     if any("rate" in row for row in rows):
         parts += [f"{self_correction(arms)}\n" for arms in by_data.values()]
     atomic.write_text(out / "results.md", ["\n".join(parts)])

@@ -1,15 +1,18 @@
 """What graded responses say about a model. The samples of one problem are never taken as independent."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from support.data.responses import Response, by_problem
+from support.grading import after_thought, final_answer
 from support.metrics import mean, wilson_interval
 
-K, A = TypeVar("K", bound=Hashable), TypeVar("A")
+K = TypeVar("K", bound=Hashable)
+A = TypeVar("A")
 
 
 def grouped(named: Iterable[tuple[K, A]]) -> dict[K, list[A]]:
@@ -17,6 +20,14 @@ def grouped(named: Iterable[tuple[K, A]]) -> dict[K, list[A]]:
     for name, item in named:
         groups.setdefault(name, []).append(item)
     return groups
+
+
+def stated_answer(text: str) -> str | None:
+    """The content of the last box or, for tasks that ask for <answer> tags, of the last such tags."""
+    if (box := final_answer(text)) is not None:
+        return box
+    tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", after_thought(text), re.DOTALL)
+    return tagged[-1].strip() if tagged else None
 
 
 def accuracy_and_length(responses: Sequence[Response]) -> dict[str, Any]:

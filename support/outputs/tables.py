@@ -1,11 +1,18 @@
 """The entries of an evaluation's results.json, as rows of a table."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from support.metrics import mean, table
 
 MATHS = ("gsm8k", "math500", "olympiadbench", "amc23", "aime24")
 PAPER_MODELS = {"satori": "paper: Satori", "round2": "paper: round 2"}
+
+
+def rejected_shares(counts: Mapping[str, Any]) -> dict[str, float]:
+    """The share of wrong attempts that were rejected, and of right ones, if there were any."""
+    met = {k: counts.get(f"{k}_rejected", 0) + counts.get(f"{k}_kept", 0) for k in ("wrong", "right")}
+    return {kind: counts[f"{kind}_rejected"] / total for kind, total in met.items() if total}
 
 
 def table_row(name: str, result: dict[str, Any]) -> dict[str, str]:
@@ -26,8 +33,9 @@ def table_row(name: str, result: dict[str, Any]) -> dict[str, str]:
         row["mean score"] = f"{score:.3f}"
     if (k := max(result["pass_at"], key=int)) != "1":
         row[f"pass@{k}"] = f"{result['pass_at'][k]:.1%}"
-    if result["over_limit"]:
-        row["over limit"] = str(result["over_limit"])
+    for kind, share in rejected_shares(result.get("checks", {})).items():
+        row[f"{kind} rejected"] = f"{share:.0%}"
+    row |= {key.replace("_", " "): str(result[key]) for key in ("over_limit", "overlap") if result.get(key)}
     return row | {
         title: f"{result['paper'][key]:.1%}" for key, title in PAPER_MODELS.items() if "paper" in result
     }

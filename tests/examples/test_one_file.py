@@ -167,7 +167,7 @@ def test_the_comparison_has_tokens_on_each_side_of_each_clip(nets):
 FAULTS = {  # the function, its right and wrong text, and the first quantity that must then differ
     "a flipped bonus": (reward.reflection_bonus, "return -size", "return size", "rewards"),
     "a bonus for the wrong buffer": (reward.reflection_bonus, "== FROM_WRONG", "== FROM_RIGHT", "rewards"),
-    "no sigmoid": (reward.orm_reward, "_sigmoid(score)", "score", "rewards"),
+    "no sigmoid": (reward.orm_reward, "(1 + math.tanh(score / 2)) / 2", "score", "rewards"),
     "a shifted value": (ppo.gae, "values[1:]", "values[:-1]", "advantages"),
     "a reward at the first token": (ppo.token_rewards, "rewards[-1]", "rewards[0]", "advantages"),
     "returns without the value": (ppo.gae, "advantages + values", "advantages", "returns"),

@@ -1,7 +1,9 @@
 """Each search against a small case worked by hand, then on real models."""
 
+import dataclasses
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ import sample
 from experiments import search
 from experiments.searching import trees
 from experiments.searching.trees import Node
+from support.data import overlap
 from support.data.problems import Problem
 from support.data.responses import Response
+from support.errors import UserError
 from tests.fixtures import tiny
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, write_jsonl
@@ -111,8 +115,27 @@ def test_the_vote_by_hand():
     assert search.majority(spoilt[:3]) is spoilt[0]
     tagged = responses("<answer>3</answer>", "<answer>2</answer>", "So <answer> 2 </answer>")
     assert search.majority(tagged) is tagged[1]
-    bare = responses("3 * 8", "4 * 6", "4 * 6 ", "3 * 8 cut", "3 * 8 cut", "3 * 8 cut")
-    assert search.majority(bare, whole_text=True) is bare[1]
+
+
+def last_line(response):
+    return response.splitlines()[-1] if "\n" in response else None
+
+
+def test_under_a_verifier_final_answers_vote_or_the_vote_is_refused():
+    def verified(*texts):
+        row = dataclasses.replace(PROBLEM, verifier="mine:check")
+        return [Response(row, text, True, text.endswith("4 * 6")) for text in texts]
+
+    bare = verified("Hm.\n3 * 9", "none", "none", "none", "One way:\n4 * 6", "Another:\n4  * 6")
+    assert search.majority(bare, f"{__name__}:last_line") is bare[4]
+    with pytest.raises(UserError, match="no box .* --final-answer"):
+        search.majority(bare)
+    with pytest.raises(UserError, match="--final-answer builtins:int raised ValueError"):
+        search.majority(bare, "builtins:int")
+    ordered = verified(
+        "\\boxed{2, 1}", "\\boxed{1, 2}", "\\boxed{1, 2}"
+    )  # the same list, to the built-in grader
+    assert search.majority(ordered) is ordered[1]
 
 
 def test_best_of_n_by_hand():
@@ -133,14 +156,14 @@ def test_a_scorer_steers_steps_that_have_no_action_tokens(base, method, monkeypa
     tokenizer, generated = coat.load_tokenizer(base), []
     start = len(tokenizer.encode_prompt(PROBLEM.problem))
 
-    def generate(_, prompts, keys, stop_ids, settings):
+    def generate(_, prompts, keys, stops, settings):
         groups = []
         for prompt, key in zip(prompts, keys, strict=True):
             digits = torch.randint(
                 10, [settings.samples], generator=torch.Generator().manual_seed(hash(key) % 999)
             )
             end = tokenizer.eos_id if len(prompt) == start + 4 else tokenizer.plain("\n")[0]
-            assert end in stop_ids
+            assert end in stops.ids
             groups.append(
                 [sample.Sample(prompt, (), 9, [*tokenizer.plain(str(d)), end]) for d in digits.tolist()]
             )
@@ -209,6 +232,13 @@ def test_the_script_writes_what_evaluate_writes_however_it_is_batched(base, give
     assert [row["problem"] for row in rows] == [f"{n}+1?" for n in range(5)]
     result = json.loads((tmp_path / "2" / "results.json").read_text())["mine"]
     assert result["n"] == 5 and result["mean_tokens"] > 12  # all that was generated, not only what was kept
+
+
+def test_what_the_scorer_was_trained_on_counts_as_overlap(base, given, tmp_path):
+    scorer = shutil.copytree(given["scorer"], tmp_path / "scorer")
+    overlap.record(scorer, "", ["0+1?", "3+1?", "Another"])
+    search.main(flags(model=base, out=tmp_path / "out", method="best-of-n", **given | {"scorer": scorer}))
+    assert json.loads((tmp_path / "out" / "results.json").read_text())["mine"]["overlap"] == 2
 
 
 def test_mistakes_are_refused(base, given, tmp_path, capsys):

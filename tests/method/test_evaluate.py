@@ -21,6 +21,7 @@ from support.data.problems import Problem
 from support.data.responses import checker, ungraded
 from support.outputs import estimates
 from support.outputs.tables import table_row
+from tests.fixtures.episodes import VERIFIER, write_babbler
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, shared, write_jsonl
 
@@ -123,6 +124,7 @@ def test_what_is_an_answer_and_what_is_the_same_one():
     assert list(checks_of(tagged, BARE)["checks"].values()) == [0, 0, 0, 1]
     hinted = checks_of(["2<|reflect|>It is not 1<|explore|>Try 1<|continue|>none<|reflect|>"], BARE)
     assert list(hinted["checks"].values()) == [1, 1, 0, 0]
+    assert checks_of([f"<think>[2]{NO}[1]{YES}</think>[1]"])["first_attempt_accuracy"] == 0
     assert checks_of(["[2]"], finished=False)["unchecked_wrong"] == 0
 
 
@@ -139,7 +141,9 @@ def test_the_cost_of_the_checks_is_linear(step, monkeypatch):
         monkeypatch.setattr(evaluate, name, lambda text, *a, f=real: read.append(text) or f(text, *a))
     monkeypatch.setattr(evaluate, "checker", lambda _: lambda text, _: read.append(text) or False)
     text = "".join(step.replace("N}", f"{n}}}") for n in range(1000)) + "\\boxed{1}"
-    evaluate.summarise("long", [ungraded(Problem("q", "1", extra={"response": text}))], "")
+    evaluate.summarise(
+        "long", [ungraded(Problem("q", "1", extra={"response": text}))], {}, evaluate.Settings()
+    )
     assert len(text) < sum(map(len, read)) < 10 * len(text)
 
 
@@ -254,7 +258,8 @@ def test_a_verifier_replaces_the_grader(grade):
 
 def test_gsm8k_and_svamp_are_read_as_published_and_grade_again_the_same(tuned, tmp_path):
     data = [shared("data/gsm8k/test.jsonl"), shared("data/svamp/test.jsonl")]
-    evaluate.main(flags(model=tuned, data=data, out=tmp_path / "first", limit=2, samples=2, max_new_tokens=3))
+    sampled = {"samples": 2, "temperature": 1, "max_new_tokens": 3}
+    evaluate.main(flags(model=tuned, data=data, out=tmp_path / "first", limit=2, **sampled))
     rows = read_jsonl(tmp_path / "first" / "responses.jsonl")
     assert [(row["data"], row["answer"]) for row in rows[::2]] == [
         ("gsm8k", "18"),
@@ -263,7 +268,6 @@ def test_gsm8k_and_svamp_are_read_as_published_and_grade_again_the_same(tuned, t
         ("svamp", "19"),
     ]
     assert rows[4]["problem"].startswith("There are 87") and rows[4]["problem"].endswith("of bananas?")
-    assert rows[::2] == rows[1::2]  # greedy by default
     assert {name: (r["n"], r["problems"]) for name, r in results(tmp_path / "first").items()} == {
         "gsm8k": (4, 2),
         "svamp": (4, 2),
@@ -373,6 +377,57 @@ def test_pass_at_k_is_the_share_of_all_k_subsets_that_hold_a_right_answer(tmp_pa
     assert (result["accuracy"], result["n"], result["problems"]) == (pytest.approx(expected["1"]), 30, 5)
 
 
+def test_the_budget_curve_equals_separate_evaluations_at_its_limits(base, tmp_path):
+    given = {"model": write_babbler(tmp_path / "babbler", base), "verifier": VERIFIER, "temperature": 1}
+    given["data"] = write_jsonl(
+        tmp_path / "t.jsonl", [{"problem": f"q{n}", "answer": "a"} for n in range(12)]
+    )
+
+    def evaluated(limit, forced):
+        out = tmp_path / f"{limit}-{forced}"
+        evaluate.main(flags(**given, samples=4, max_new_tokens=limit, force_reflections=forced, out=out))
+        return results(out)["t"]
+
+    whole = [evaluated(9, forced) for forced in (0, 1)]
+    for forced, result in enumerate(whole):
+        curve = result["accuracy_by_budget"]
+        assert list(curve)[:6] == ["1", "2", "3", "4", "6", "8"] and len(set(curve.values())) > 2
+        assert curve == {limit: evaluated(limit, forced)["accuracy"] for limit in curve}
+    assert whole[1]["actions"]["reflect"] > whole[0]["actions"]["reflect"]
+
+
+def test_greedy_copies_and_other_starts_are_not_samples(tuned, grade, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "t.jsonl", [{"problem": "q", "answer": "1"}] * 2)
+    given = {"model": tuned, "data": data, "max_new_tokens": 1, "out": tmp_path / "greedy"}
+    assert "--temperature" in refusal(evaluate, capsys, **given, samples=8)
+    evaluate.main(flags(**given))
+    assert list(results(tmp_path / "greedy")["t"]["pass_at"]) == ["1"]
+    rows = [{"problem": "q", "answer": "1", "prefix": text, "response": answering(1)} for text in "aabb"]
+    assert list(grade(rows)[0]["pass_at"]) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    "setting", ["max_new_tokens=10", "max_new_tokens=4096", "samples=2", "force_reflections=1", "stop='x'"]
+)
+def test_a_setting_that_stored_responses_cannot_follow_is_refused(tmp_path, capsys, setting):
+    rows = write_jsonl(tmp_path / "r.jsonl", [{"answer": "1", "response": answering(1), "tokens": 50}])
+    (name, value), given = setting.split("="), {"responses": rows, "out": tmp_path / "out"}
+    assert name.replace("_", "-") in refusal(evaluate, capsys, **given, **{name: value})
+    (recipe := tmp_path / "recipe.toml").write_text(f"[evaluate]\n{setting}")
+    if setting in ("max_new_tokens=4096", "samples=2"):  # they may be how the responses were sampled
+        evaluate.main(flags(**given, config=recipe))
+    else:
+        assert "does not apply" in refusal(evaluate, capsys, **given, config=recipe)
+
+
+def test_responses_are_graded_again_only_by_a_grader_that_was_asked_for(grade, tmp_path, capsys):
+    assert grade([{"answer": "1", "response": "1"}], verifier=BARE)[0]["accuracy"] == 1
+    given = {"responses": tmp_path / "out" / "responses.jsonl", "out": tmp_path / "again"}
+    assert BARE in refusal(evaluate, capsys, **given)
+    evaluate.main(flags(**given, verifier="builtin"))
+    assert results(tmp_path / "again")["mine"]["accuracy"] == 0
+
+
 def test_the_papers_figures_stand_beside_whole_benchmarks_only(tmp_path, capsys):
     sizes = {"gsm8k": 1319, "math500": 500, "olympiadbench": 675, "amc23": 40, "aime24": 30, "cruxeval": 799}
     rows = [
@@ -421,13 +476,14 @@ def test_a_problem_that_any_earlier_stage_trained_on_is_reported(tmp_path, base,
     assert "1 of the 3 problems of t" in line and line.endswith("line 2")
     assert warnings("e4", model=tmp_path / "b" / "checkpoint" / "step-1") == [line]
     assert warnings("e2", model=base) == []
+    assert [results(tmp_path / out)["t"]["overlap"] for out in ("e1", "e2")] == [1, None]
     assert warnings("e3", model=base, train_data=problems("c.jsonl", "Listed"))[0].endswith("line 3")
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("lambda response, answer: (False, 'no')", "must return true or false"),
+        ("lambda response, answer: ('no', False)", "must return true or false"),
         ("lambda response, answer: 1.1", "must return true or false"),
         ("lambda response: True", "must take two arguments"),
         ("lambda response, answer: 1 / 0", "ZeroDivisionError"),
