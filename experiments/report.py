@@ -18,15 +18,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import coat
-from experiments.pages import charts, versus, walkthrough
-from experiments.pages.answers import Section, grid, rollout_html, table
+from experiments.pages import charts, reflection, versus, walkthrough
+from experiments.pages.answers import Section, grid, rollout_html
 from experiments.pages.charts import Point, chart, curves, escape
 from experiments.workflow.folders import HEALTH, TAIL_BYTES, Row, Run, read_json, read_log, read_run
 from support import cli, metrics
 from support.errors import UserError, visible
 from support.outputs import atomic
 from support.outputs.runs import refuse_reserved
-from support.outputs.tables import table_row
 from support.settings import NonNegative, require
 
 STARTS = {"plain": "problem", "from_right": "right prefix", "from_wrong": "wrong prefix"}
@@ -85,12 +84,10 @@ def rl_charts(rows: Sequence[Row]) -> str:
         curves("Accuracy by data file", rows, files, "accuracy", percent=True, most=20),
         curves("Action use", rows, actions, "uses per response"),
     ]
-    small += [
-        curves(title, rows, {k: ""}, unit)
-        for k, (title, unit) in HEALTH.items()
-        if any(r.get(k) for r in rows)
-    ]
-    return grid([reward, *accuracy_and_length(rows)]) + grid(small, "charts small")
+    logged = {key: names for key, names in HEALTH.items() if any(row.get(key) for row in rows)}
+    small += [curves(title, rows, {key: ""}, unit) for key, (title, unit) in logged.items()]
+    large = [reward, *accuracy_and_length(rows), reflection.check_curves(rows)]
+    return grid(large) + grid(small, "charts small")
 
 
 def difficulty_charts(data: str, models: Mapping[str, Row]) -> list[str]:
@@ -106,11 +103,12 @@ def difficulty_charts(data: str, models: Mapping[str, Row]) -> list[str]:
     ]
 
 
-def loss_charts(stage: str, rows: Sequence[Row]) -> list[str]:
+def loss_charts(folder: Path, rows: Sequence[Row]) -> list[str]:
     picks = {"rm_at_k": "top-scored of k", "random_at_k": "random of k"}
     return [
-        curves(f"Loss: {stage}", rows, {"loss": ""}, "loss"),
-        curves(f"RM@k: {stage}", rows, picks, "held-out accuracy", percent=True),
+        curves(f"Loss: {folder.name}", rows, {"loss": ""}, "loss"),
+        curves(f"RM@k: {folder.name}", rows, picks, "held-out accuracy", percent=True),
+        reflection.orm_chart(folder),
     ]
 
 
@@ -118,9 +116,6 @@ def main_panels(run: Run) -> list[str]:
     first_round = next(iter(run.rl().values()), [])
     panels = [*(accuracy_chart(run, data) for data in run.results), *accuracy_and_length(first_round)]
     return [panel for panel in panels if panel]
-
-
-# The page
 
 
 def rollouts(folder: Path) -> str:
@@ -133,37 +128,24 @@ def rollouts(folder: Path) -> str:
         for correct in (True, False)
         if (row := latest.get((status, correct)))
     ]
-    return grid(cards, "answers wide")
-
-
-def synthesis(folder: Path) -> Section:
-    made = read_json(folder / "synth" / "demonstrations.jsonl.yield.json")
-    counts = [
-        {"outcome": f"kept as type {kind}", "count": n, "meaning": walkthrough.TYPES.get(kind, "")}
-        for kind, n in made.get("kept", {}).items()
-    ]
-    counts += [{"outcome": f"dropped: {why}", "count": n} for why, n in made.get("dropped", {}).items()]
-    return "Synthesis", f"Synthesis ran on {made.get('problems')} problems.", table(counts)
+    return f"<details><summary>Show them</summary>{grid(cards, 'answers wide')}</details>" if cards else ""
 
 
 def sections(run: Run) -> Iterable[Section]:
     """The result, and then the method in its order. A body is empty if the run has nothing for it."""
-    figures = [
-        {"model": name} | table_row(data, result)
-        for data, models in run.results.items()
-        for name, result in models.items()
-    ]
-    accuracy = grid([*(accuracy_chart(run, data) for data in run.results), table(figures)], "overview")
+    results = reflection.gather([run], [run.folder.name])
+    bars = [accuracy_chart(run, data) for data in run.results]
+    accuracy = grid([*bars, reflection.overview(results)], "overview")
     yield "Accuracy by stage", "The 95% Wilson intervals count problems, not responses.", accuracy
+    yield from reflection.sections(results)
     note = (
         "A response is a chain of steps, each opened by an action: continue the work, reflect on it, or "
         "explore another way. The first step has no action."
     )
     yield "One problem through the method", note, walkthrough.one_problem(run.folder)
-    yield synthesis(run.folder)
-    supervised = {path.name: rows for path, rows in run.logs.items() if path not in run.rl()}
-    note = " ".join(STAGE_NOTES[name] for name in supervised if name in STAGE_NOTES)
-    losses = grid(panel for name, rows in supervised.items() for panel in loss_charts(name, rows))
+    supervised = {path: rows for path, rows in run.logs.items() if path not in run.rl()}
+    note = " ".join(STAGE_NOTES[path.name] for path in supervised if path.name in STAGE_NOTES)
+    losses = grid(panel for path, rows in supervised.items() for panel in loss_charts(path, rows))
     yield "Supervised training", f"{note} The loss is on training batches.", losses
     for path, rows in run.rl().items():
         note = f"PPO logged {len(rows)} steps. A rollout starts from a problem or a prefix of an attempt."

@@ -17,6 +17,10 @@ def grid(items: Iterable[str], kind: str = "charts") -> str:
     return f'<div class="{kind}">{joined}</div>' if (joined := "".join(items)) else ""
 
 
+def card(title: str, body: str, note: str = "") -> str:
+    return f'<div class="answer"><b>{escape(title)}</b><p>{escape(note)}</p>{body}</div>'
+
+
 def table(rows: Sequence[Mapping[str, object]]) -> str:
     if not rows:
         return ""

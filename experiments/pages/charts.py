@@ -67,6 +67,7 @@ def chart(
     categories: Sequence[str] = (),
     percent: bool = False,
     bars: bool = False,
+    log: bool = False,
 ) -> str:
     """With nothing to draw it is "". A series takes its colour from its place, even after an empty one."""
     from matplotlib import figure, style, ticker
@@ -92,6 +93,9 @@ def chart(
         if categories:
             shown = range(0, len(categories), math.ceil(len(categories) / 8))
             axes.set_xticks(shown, [printable(categories[i], 40 // len(shown)) for i in shown])
+        elif log:
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
         else:
             axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
         if percent:

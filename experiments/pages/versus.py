@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from experiments.pages import reflection
 from experiments.pages.answers import Section, answer_html, grid, problem_html, table
 from experiments.pages.charts import Point, chart, curves, escape
-from experiments.workflow.folders import HEALTH, Row, Run, read_log, settings_in
+from experiments.workflow.folders import HEALTH, Row, Run, is_current, read_log, settings_in
 from support.metrics import mean
 from support.outputs.estimates import grouped
-from support.outputs.tables import table_row
 
 MAIN = {
     "accuracy_plain": ("Accuracy from problems", "accuracy"),
@@ -140,9 +140,9 @@ def stages(runs: Sequence[Run]) -> dict[str, dict[str, Path]]:
     found: dict[str, dict[str, Path]] = {}
     for run, label in zip(runs, labels(runs), strict=True):
         for path in (run.folder, *sorted(run.folder.glob("*/")), *run.evaluated.values()):
-            if script := settings_in(path).get("script"):
-                stage = script if path == run.folder else str(path.relative_to(run.folder))
-                found.setdefault(stage, {})[label] = path
+            stage, script = str(path.relative_to(run.folder)), settings_in(path).get("script")
+            if script and (path == run.folder or is_current(run.folder, stage)):
+                found.setdefault(script if path == run.folder else stage, {})[label] = path
     return found
 
 
@@ -197,20 +197,16 @@ def sections(runs: Sequence[Run], paired: Sequence[Pairing]) -> Iterator[Section
     differing = [row for stage, places in by_stage.items() for row in differing_settings(stage, places)]
     note = "This covers the stages that several runs have. A setting that a run did not record is null."
     yield "Settings that differ", note, table(differing) or "<p>None.</p>"
-    figures = [
-        {"model": evaluations(run, label)[model][0]} | table_row(data, result)
-        for run, label in zip(runs, labels(runs), strict=True)
-        for data, models in run.results.items()
-        for model, result in models.items()
-    ]
+    results = reflection.gather(runs, labels(runs))
     note = "Each evaluation is shown by itself, on all its problems."
-    yield "Accuracy", note, grid(accuracy_charts(runs)) + table(figures)
+    yield "Accuracy", note, grid(accuracy_charts(runs)) + reflection.overview(results)
     note = (
         "The difference is taken on each problem that both evaluations have. The interval covers the random "
         "choice of problems and answers. It does not cover training with another seed."
     )
-    nothing = "<p>No evaluation shares a problem with the first run's.</p>" if figures else ""
+    nothing = "<p>No evaluation shares a problem with the first run's.</p>" if results else ""
     yield "Paired difference", note, table([pairing.row() for pairing in paired]) or nothing
+    yield from reflection.sections(results)
     for stage, places in by_stage.items():
         body = grid(shared_curves(runs, places, MAIN | SUPERVISED))
         body += grid(shared_curves(runs, places, HEALTH), "charts small") if "ppo" in stage else ""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import coat
-from experiments.pages.answers import grid, problem_html, rollout_html, steps_html
+from experiments.pages.answers import card, grid, problem_html, rollout_html, steps_html
 from experiments.pages.charts import escape
-from experiments.workflow.folders import TAIL_BYTES, Row, read_log
+from experiments.workflow.folders import TAIL_BYTES, Row, is_current, read_log
 from support.outputs.estimates import grouped
 
 SEARCHED_ROWS = 20_000  # of each stage's file; at the paper's size they hold millions
@@ -26,10 +26,6 @@ ADVANTAGES = (
 )
 
 
-def card(title: str, body: str, note: str = "") -> str:
-    return f'<div class="answer"><b>{escape(title)}</b><p>{escape(note)}</p>{body}</div>'
-
-
 def part(heading: str, note: str, cards: Sequence[str]) -> str:
     return f"<h3>{escape(heading)}</h3><p>{escape(note)}</p>{grid(cards, 'answers')}"
 
@@ -46,7 +42,7 @@ def synthesis_part(row: Row) -> str:
         [
             card("The generator's draft", steps_html(steps[:first]), f"Up to {ending}."),
             card("The critic's feedback", steps_html(review), "Only the critic sees the right answer."),
-            card("The demonstration", steps_html(steps), f"Type {row['type']}. {TYPES[row['type']]}"),
+            card("The demonstration", steps_html(steps), f"Type {row['type']}. {TYPES.get(row['type'], '')}"),
         ],
     )
 
@@ -91,13 +87,15 @@ def rollout_part(row: Row) -> str:
 
 def one_problem(folder: Path) -> str:
     """Best is a problem that all stages logged, and repaired. If none is, the page says where it changes."""
-    demonstrations = read_log(folder / "synth" / "demonstrations.jsonl", first=SEARCHED_ROWS)
-    reviewed = [row for row in demonstrations if coat.REFLECT in row["response"]]
+
+    def read(stage: str, file: str, first: int | None = SEARCHED_ROWS, last_bytes: int = 0) -> list[Row]:
+        return read_log(folder / stage / file, first, last_bytes) if is_current(folder, stage) else []
+
+    reviewed = [row for row in read("synth", "demonstrations.jsonl") if coat.REFLECT in row["response"]]
     reviewed.sort(key=lambda row: (row["type"] != "III-I", len(row["response"])))
     taught = grouped((row["problem"], row) for row in reviewed)
-    sampled = read_log(folder / "sample" / "responses.jsonl", first=SEARCHED_ROWS)
-    attempts = grouped((row["problem"], row) for row in sampled)
-    rollouts = read_log(folder / "ppo" / "samples.jsonl", last_bytes=TAIL_BYTES)
+    attempts = grouped((row["problem"], row) for row in read("sample", "responses.jsonl"))
+    rollouts = read("ppo", "samples.jsonl", None, TAIL_BYTES)
 
     def dropped(start: Row) -> str | None:
         return dropped_end(start, attempts.get(start["problem"], [])) if start["prefix"] else None
@@ -109,7 +107,7 @@ def one_problem(folder: Path) -> str:
         length = len(start["prefix"] + start.get("response", ""))
         return found, corrected, repaired, bool(dropped(start)), -length
 
-    starts = rollouts or read_log(folder / "rae" / "restarts.jsonl", first=SEARCHED_ROWS)
+    starts = rollouts or read("rae", "restarts.jsonl")
     start = max(starts, key=merit, default=None)
     parts: list[tuple[Row, str]] = []
     if reviewed:

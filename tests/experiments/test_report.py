@@ -1,5 +1,6 @@
 """The report, on tiny real runs and on copies of their rows with chosen values. Figures are read as XML."""
 
+import html
 import json
 import re
 from html.parser import HTMLParser
@@ -16,6 +17,7 @@ from experiments.pages.charts import Point
 from support.outputs import atomic
 from tests.fixtures.faults import SCRIPTS
 from tests.fixtures.helpers import flags as to_flags
+from tests.fixtures.tiny import write_jsonl
 from tests.programs import kills
 
 HOSTILE = "<script>x</script>\"'><img src=x onerror=y>&lt;"
@@ -121,8 +123,7 @@ def pipeline(folder, text=""):
     training(folder / "sft")
     training(folder / "reward", rm_at_k=0.9, random_at_k=0.5)
     ppo(folder / "ppo", text=text)
-    made = {"problems": f"4{text}", "kept": {f"I{text}": 3}, "dropped": {f"why{text}": 1}}
-    atomic.write_json(start(folder / "synth", "synth") / "demonstrations.jsonl.yield.json", made)
+    start(folder / "synth", "synth")
     training(folder / "round2_sft")
     repair = f"draft{text}<|reflect|>remark{text}<|explore|>hint{text}<|continue|>finish{text}"
     atomic.write_jsonl(
@@ -184,7 +185,8 @@ def test_every_curve_that_the_pages_ask_for_is_one_that_a_real_run_logs(monkeypa
 def test_a_pipeline_has_every_section(tmp_path):
     page = Page(report.write(pipeline(tmp_path)))
     assert page.headings == [
-        *("Accuracy by stage", "One problem through the method", "Synthesis", "Supervised training"),
+        *("Accuracy by stage", "Are the checks real?", "What the tokens buy"),
+        *("One problem through the method", "Supervised training"),
         *("Reinforcement learning: ppo", "Rollouts: ppo"),
         "Difficulty",
     ]
@@ -199,7 +201,7 @@ def test_one_problem_is_followed_through_the_stages(tmp_path):
     def story():
         texts = Page(report.write(folder)).texts
         words = {"Q ", "Another ", "draft", "remark", "hint", "finish", "given", "cut here", "dropped", "own"}
-        shown = texts[texts.index("One problem through the method") : texts.index("Synthesis")]
+        shown = texts[texts.index("One problem through the method") : texts.index("Supervised training")]
         return [text.strip() for text in shown if text in words], "here is another" in "".join(shown)
 
     synthesis = ["draft", "remark", "hint"] * 2 + ["finish"]
@@ -219,10 +221,70 @@ def test_hostile_text_stays_text_and_nothing_is_loaded(tmp_path):
     assert {tag for tag, _ in page.tags} <= set(TAGS.split())
     assert not [n for _, names in page.tags for n in names if n.startswith("on") or n in ("src", "href")]
     assert not re.search(r'url\([^#]|href="[^#]|@import|https?:', re.sub(r"xmlns\S*=\S+", "", page.source))
-    for place in ("Q", "sums", "given", "own", "draft", "remark", "dropped", "dropped: why"):
+    for place in ("Q", "sums", "given", "own", "draft", "remark", "dropped"):
         assert any(place + HOSTILE in text for text in page.texts), place
     tags = {node.tag.partition("}")[2] for node in ElementTree.parse(tmp_path / "main.svg").iter()}
     assert tags <= set(TAGS.split())
+
+
+def checked(folder, counts):
+    """So many wrong attempts that are rejected, and kept, and then so many right ones."""
+    texts = [f"\\boxed{{{n}}}<|reflect|>{then}\\boxed{{2}}" for n in (1, 2) for then in ("<|explore|>", "")]
+    rows = [
+        {"answer": "2", "response": text} for text, n in zip(texts, counts, strict=True) for _ in range(n)
+    ]
+    evaluate.main(to_flags(responses=write_jsonl(folder / "sums.jsonl", rows), out=folder / "run"))
+    return Page(report.write(folder / "run"))
+
+
+@pytest.mark.parametrize(
+    ("counts", "sentence"),
+    [
+        ((18, 2, 3, 27), "beat chance (p < 0.001): they reject 90% of wrong attempts, and 10% of right ones"),
+        ((12, 8, 18, 12), "cannot be told from chance (p = 0.500)"),
+        ((2, 18, 27, 3), "cannot be told from chance"),
+        ((1, 0, 0, 1), "cannot be told from chance"),
+        ((5, 1, 0, 0), "must have met both right and wrong"),
+    ],
+)
+def test_the_checks_are_a_table_and_a_sentence(tmp_path, counts, sentence):
+    texts = checked(tmp_path, counts).texts
+    cells = texts[texts.index("kept") + 1 :][:6]
+    assert cells == ["wrong", *map(str, counts[:2]), "right", *map(str, counts[2:])]
+    assert any(sentence in text for text in texts)
+
+
+def test_models_are_lines_against_tokens_and_a_search_is_a_point(tmp_path):
+    evaluation(
+        tmp_path / "evaluate" / "sft", right=2
+    )  # the right answers have 10 and 11 tokens, of 13 at most
+    evaluation(tmp_path / "search", right=3)
+    atomic.write_json(tmp_path / "search" / "settings.json", {"method": "vote", "samples": 4})
+    page = Page(report.write(tmp_path))
+    svg = page.chart("Accuracy against tokens: sums")
+    curve, (point,) = drawn(svg, "line2d")
+    assert [round(y_values(svg)(y)) for _, y in [*curve[-3:], point]] == [0, 50, 50, 75]
+    assert np.interp(np.log(11.5), np.log([8, 12]), [curve[-3][0], curve[-2][0]]) == pytest.approx(point[0])
+    assert "search: vote, 4 samples" in page.texts
+
+
+def test_an_evaluation_from_before_the_checks_were_counted_opens(tmp_path):
+    folder = evaluation(tmp_path / "run", levels=())
+    stored = json.loads((folder / "results.json").read_text())["sums"]
+    kept = "accuracy interval n mean_tokens pass_at wrong_to_right right_to_wrong cut_off no_box"
+    atomic.write_json(
+        folder / "results.json", {"sums": {key: stored[key] for key in [*kept.split(), "by_level"]}}
+    )
+    assert Page(report.write(folder)).headings == ["Accuracy by stage"]
+
+
+def test_names_stay_text_in_an_ablations_tables(tmp_path):
+    row = {"against": "a|b", "seed": 0, "data": "<b>_x_y\n# z", "accuracy": 0.5, "mean_tokens": 9}
+    compare.write([row | {"arm": arm} for arm in ("a|b", "`<i>\\", "no_rae")], tmp_path)
+    heading, _, *lines = (tmp_path / "results.md").read_text().splitlines()
+    assert html.unescape(heading) == "### <b>_x_y # z" and not re.search(r"[<\\]", "".join([heading, *lines]))
+    cells = [[html.unescape(cell.strip()) for cell in line.split("|")] for line in lines[2:]]
+    assert [(each[1], each[6]) for each in cells] == [(arm, "a|b") for arm in ("a|b", "`<i>\\", "`no_rae`")]
 
 
 def test_a_chart_shows_any_text_as_it_is_but_for_characters_that_xml_forbids():
@@ -295,7 +357,10 @@ def test_a_fourth_action_gets_its_own_label_and_colour(tmp_path, monkeypatch):
         (training, ["Supervised training"]),
         (lambda folder: training(folder, steps=1, rm_at_k=1.0), ["Supervised training"]),
         (lambda folder: ppo(folder, steps=1), ["Reinforcement learning: run", "Rollouts: run"]),
-        (lambda f: evaluation(f, levels=()), ["Accuracy by stage"]),
+        (
+            lambda f: evaluation(f, levels=()),
+            ["Accuracy by stage", "Are the checks real?", "What the tokens buy"],
+        ),
         (lambda folder: training(folder, steps=0), []),
         (lambda folder: start(folder, "evaluate"), []),
         (lambda folder: start(folder / "toy", "toy").parent, []),
