@@ -37,19 +37,8 @@ from support.data.responses import checker
 from support.errors import UserError
 from support.metrics import mean, say
 from support.models import lora, prompts
-from support.settings import (
-    FREE,
-    Count,
-    Input,
-    Inputs,
-    NonNegative,
-    Positive,
-    Share,
-    Training,
-    Whole,
-    require,
-)
-from support.training import batches, checkpoint, optimize
+from support.settings import FREE, Count, Input, Inputs, NonNegative, Positive, Rate, Share, Training, Whole
+from support.training import batches, checkpoint, optimize, ranking
 from support.training.batches import Example
 
 
@@ -63,8 +52,8 @@ class Settings(Training, sample.Sampling):  # the flags that every trainer has, 
     epochs: Count = 1  # passes over each rollout (paper)
     temperature: Positive = 0.6  # of sampling, and of every log-probability (paper)
     max_prompt_tokens: Count = 1024  # longer start states are dropped (official code's limit)
-    lr: Positive = 2e-7  # the policy's peak learning rate (paper)
-    value_lr: Positive = 5e-6  # the value model's peak learning rate (paper)
+    lr: Positive = Rate(2e-7, 2e-6)  # the policy's peak rate (paper); LoRA: 2e-6
+    value_lr: Positive = Rate(5e-6, 2e-5)  # the value model's (paper); LoRA: 2e-5
     advantage: Literal["gae", "group"] = "gae"  # gae, or group: GRPO's, with no value model
     gamma: Share = 1.0  # discount (official code)
     lam: Share = 0.95  # 0 trusts the value model, 1 the sampled return (official code)
@@ -102,21 +91,19 @@ class Models:
     orm: Transformer | None  # frozen; none if its term is dropped
     reference: Transformer | None  # frozen; none at --kl-coef 0
     dtype: torch.dtype = torch.float32  # of compute; weights that learn are always fp32
-    trained: checkpoint.Trained = field(default_factory=dict)  # those that learn, with their optimisers
+    trained: optimize.Trained = field(default_factory=dict)  # those that learn, with their optimisers
 
 
 # Reward
 
 
 def assign_rewards(
-    episodes: Sequence[Episode], orm: Transformer | None, eos_id: int, settings: Settings
+    episodes: Sequence[Episode], orm: Transformer | None, eos_id: int, settings: Settings, *ends: int
 ) -> None:
     scores: Sequence[float | None] = [None] * len(episodes)
-    if orm:  # the ORM scores at the end token, so a cut-off response is given one for scoring only
-        ended = [
-            Example(e.prompt, [*(e.response[:-1] if e.graded.finished else e.response), eos_id])
-            for e in episodes
-        ]
+    if orm:  # it scores at `eos_id`, which stands in for any of `ends`, and is added if a response has none
+        texts = [e.response[:-1] if e.response[-1] in (eos_id, *ends) else e.response for e in episodes]
+        ended = [Example(e.prompt, [*text, eos_id]) for e, text in zip(episodes, texts, strict=True)]
         scores = reward.orm_scores(orm, ended, settings.micro_tokens)
     for episode, score in zip(episodes, scores, strict=True):
         episode.reward_parts = reward.reward_parts(
@@ -164,6 +151,7 @@ def assign_logprobs(episodes: Sequence[Episode], models: Models, settings: Setti
     """The ratio's denominator comes from the training model, since the sampler rounds differently."""
     if len(episodes) <= settings.minibatch_size and settings.epochs == 1 and not models.reference:
         return  # the only update is made by the weights that sampled the episodes, so it needs no old ones
+    episodes = [episode for episode in episodes if not episode.skipped]
     for episode, old in zip(episodes, logprobs_under(models.policy, episodes, settings), strict=True):
         episode.old_logprobs = old
     if models.reference:
@@ -177,6 +165,8 @@ def assign_group_advantages(episodes: Sequence[Episode], settings: Settings) -> 
     relative = torch.cat([whiten(group) for group in totals.split(settings.samples)])
     for episode, advantage in zip(episodes, relative, strict=True):
         episode.advantages = advantage.expand(len(episode.response))
+        episode.skipped = not advantage and not settings.kl_coef  # the KL term has a gradient even then
+    episodes[0].skipped &= not all(e.skipped for e in episodes)  # one is read, so that the sampler is checked
 
 
 def assign_gae_advantages(episodes: Sequence[Episode], value: Transformer, settings: Settings) -> None:
@@ -194,11 +184,12 @@ def assign_gae_advantages(episodes: Sequence[Episode], value: Transformer, setti
 
 
 def assign_advantages(episodes: Sequence[Episode], models: Models, settings: Settings) -> None:
-    assign_logprobs(episodes, models, settings)
     if models.value:
+        assign_logprobs(episodes, models, settings)  # the KL is a part of the tokens' rewards
         assign_gae_advantages(episodes, models.value, settings)
     else:
         assign_group_advantages(episodes, settings)
+        assign_logprobs(episodes, models, settings)
 
 
 # Update
@@ -219,7 +210,8 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 def minibatch_loss(logprobs: Tensor, old: Tokens, minibatch: Sequence[Episode], settings: Settings) -> Tensor:
     """One micro-batch's part of the policy's loss, which is a mean over the minibatch's tokens on all ranks.
 
-    `logprobs` is (N,), responses end to end. `old.lengths` says where each ends.
+    `logprobs` is (N,), responses end to end. `old.lengths` says where each ends. If you add a term that has
+    a gradient where the advantage is zero, stop `assign_group_advantages` from skipping those episodes.
     """
     losses = policy_loss(logprobs, old.logprobs, old.advantages, settings.clip)
     if settings.advantage == "group" and settings.kl_coef:  # GRPO has KL in the loss, not in the reward
@@ -230,14 +222,14 @@ def minibatch_loss(logprobs: Tensor, old: Tokens, minibatch: Sequence[Episode], 
 
 def policy_backward(policy: Transformer, episodes: Sequence[Episode], settings: Settings) -> dict[str, float]:
     """Accumulate the gradient of the policy's loss on a minibatch."""
-    tokens, logs = sum(len(episode.response) for episode in episodes), []
-    for batch in batches.micro_batches(episodes, settings.micro_tokens, policy.device):
+    read, logs = [episode for episode in episodes if not episode.skipped], []
+    tokens = sum(len(episode.response) for episode in read)
+    for batch in batches.micro_batches(read, settings.micro_tokens, policy.device, learner=policy):
         logprobs, entropy = policy.logprobs(batch.ids, batch.is_response, settings.temperature)
-        old = rollout.lay_out(episodes, batch)
-        if episodes[0].old_logprobs is None:  # these weights sampled the episodes, so the ratio is 1
+        old = rollout.lay_out(read, batch)
+        if all(e.old_logprobs is None for e in read):  # these weights sampled the episodes: the ratio is 1
             old.logprobs = logprobs.detach()
         loss = minibatch_loss(logprobs, old, episodes, settings)
-        entropy = entropy.detach()  # it is only logged, and its graph would hold on to the logits
         loss.backward()
         logs.append({"policy_loss": loss} | rollout.drift(logprobs, entropy, old, settings.clip, tokens))
     return rollout.summed(logs)
@@ -245,7 +237,7 @@ def policy_backward(policy: Transformer, episodes: Sequence[Episode], settings: 
 
 def value_backward(value: Transformer, episodes: Sequence[Episode], settings: Settings) -> dict[str, float]:
     tokens, logs = sum(len(episode.response) for episode in episodes), []
-    for batch in batches.micro_batches(episodes, settings.micro_tokens, value.device):
+    for batch in batches.micro_batches(episodes, settings.micro_tokens, value.device, learner=value):
         values, old = value.values(batch.ids, batch.is_response), rollout.lay_out(episodes, batch)
         loss = value_loss(values, old.values, old.returns, settings.value_clip).sum() / tokens
         loss.backward()
@@ -274,7 +266,7 @@ def update(
             log |= value_backward(models.value, minibatch, settings)
             log["value_grad_norm"] = descend("value", share * settings.value_lr, log["value_loss"])
         logs.append(log)
-    return {name: mean(log[name] for log in logs) for name in logs[0]}
+    return {name: mean(log[name] for log in logs if name in log) for name in max(logs, key=len)}
 
 
 # The loop
@@ -284,23 +276,18 @@ def load_models(tokenizer: Tokenizer, device: torch.device, dtype: torch.dtype, 
     how = settings.for_loading(device, dtype)
     models = Models(model.load(settings.model, tokenizer, **how), None, None, None, dtype)
 
-    def scorer(flag: str, name: str, frozen: bool = False, new_head: bool = False) -> Transformer:
+    def scorer(name: str, frozen: bool = False) -> Transformer:
+        new_head = name == settings.model or (not frozen and name == settings.value_model)
         theirs = coat.load_tokenizer(name, add_actions=True)
-        if theirs.backend.get_vocab() != tokenizer.backend.get_vocab():
-            raise UserError(f"{flag} {name} has another vocabulary than --model {settings.model}")
-        if theirs.prompt != tokenizer.prompt and name != settings.model:
-            say(f"warning: {flag} {name} has another prompt than the policy's, which it will be given")
         return model.load(name, theirs, head="scalar", frozen=frozen, new_head=new_head, **how)
 
-    if settings.value_model:
-        models.value = scorer("--value-model", settings.value_model, new_head=True)
-    elif settings.advantage == "gae":
-        models.value = scorer("--orm", settings.orm or settings.model, new_head=not settings.orm)
+    if settings.advantage == "gae":
+        models.value = scorer(settings.value_model or settings.orm or settings.model)
     # With LoRA, a model that learns still holds the weights it began with, unless --start-from replaces them.
     shares = settings.lora_rank and not settings.start_from
     if settings.orm and settings.orm_weight:
         alike = shares and models.value and not settings.value_model
-        models.orm = lora.without(models.value) if alike else scorer("--orm", settings.orm, frozen=True)
+        models.orm = lora.without(models.value) if alike else scorer(settings.orm, frozen=True)
     if settings.kl_coef and shares:
         models.reference = lora.without(models.policy)
     elif settings.kl_coef:  # from --model, never from a checkpoint: it stays put when a run continues
@@ -312,11 +299,16 @@ def load_models(tokenizer: Tokenizer, device: torch.device, dtype: torch.dtype, 
 
 def prepare(settings: Settings) -> tuple[Tokenizer, list[rae.Start], int]:
     """Check the settings and the data. Returns the tokenizer, the start states and the number of steps."""
-    require(settings, "model", "data", "out")
     checker(settings.verifier)
-    for name in filter(None, (settings.orm, settings.value_model)):
-        model.architecture(name)  # a wrong name shows before the data is read
     tokenizer = coat.stage_tokenizer(settings, add_actions=True)
+    for name in (name for name in (settings.orm, settings.value_model) if name not in ("", settings.model)):
+        theirs = coat.load_tokenizer(name, add_actions=True)
+        if theirs.backend.get_vocab() != tokenizer.backend.get_vocab():
+            raise UserError(f"{name} has another vocabulary than --model {settings.model}")
+        if name == settings.orm and settings.orm_weight:
+            ranking.check(name)
+            if theirs.prompt != tokenizer.prompt:
+                raise UserError(f"--orm {name} has another prompt than the policy; train it with that one")
     starts = rae.read_starts(tokenizer, settings, settings.max_prompt_tokens)
     steps = settings.steps or math.ceil(len(starts) / settings.rollout_size)
     if not (starts := [start for start in starts if settings.restarts or not start.reflect_status]):
@@ -340,13 +332,13 @@ def iterate(
         del sampler  # the update needs the memory of the sampler and of its KV cache
         torch.cuda.empty_cache()  # or Adam's state may take the only free block that fits a KV cache
     with metrics.timed(log, "reward"):
-        assign_rewards(episodes, models.orm, tokenizer.eos_id, settings)
+        assign_rewards(episodes, models.orm, tokenizer.eos_id, settings, *tokenizer.stop_ids)
+        log |= rollout.checks(episodes, settings.verifier)
     with metrics.timed(log, "advantage"):
         assign_advantages(episodes, models, settings)
     with metrics.timed(log, "update"):
         log |= update(episodes, models, step, steps, settings)
     rollout.warn_if_idle(episodes, step)
-    rollout.warn_of_gap(log["logprob_gap"], models.dtype)
     return episodes, log | rollout.describe(episodes, tokenizer, by_data=len(settings.data) > 1)
 
 
@@ -354,18 +346,23 @@ def train(settings: Settings) -> None:
     if settings.plan:  # hand over to `python -m experiments.plan`
         return pkgutil.resolve_name("experiments.plan:show")(settings)
     run = checkpoint.Run(settings, "ppo")
+    if settings.orm == settings.model:  # only the preflight takes a new head for an ORM
+        raise UserError(f"--orm {settings.orm} is the policy, and not a reward model")
     tokenizer, starts, steps = prepare(settings)
     validation = read_problems(settings.eval_data, replace(settings, limit=settings.eval_limit))
     with run:  # takes --out, and saves the finished steps if the verifier or a log fails
         if checkpoint.is_finished(run.folder):
             return
+        origins = (run.origin, settings.orm, settings.value_model)
         texts = (coat.problem_text(start.problem) for start in starts)
-        overlap.record(run.folder, run.origin, texts, validation, coat.problem_text)
+        overlap.record(run.folder, origins, texts, validation, coat.problem_text)
         models = load_models(tokenizer, run.device, run.dtype, settings)
         policy, dtype = models.policy, run.dtype
+        settings = optimize.with_slots(settings, models.trained, dtype, max(start.length for start in starts))
         for step in run.restore(models.trained, steps, model.export_config(policy, dtype), tokenizer):
             if step > run.updated:  # or else the run had stopped in this step's validation
                 episodes, log = iterate(models, tokenizer, starts, step, steps, settings)
+                rollout.check_gap(log["logprob_gap"], dtype)
                 shown = episodes[:: settings.samples][: settings.log_samples]
                 run.record(step, log, rollout.sample_rows(step, shown, tokenizer))
             if validation and checkpoint.due(step, settings.eval_every, steps):

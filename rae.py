@@ -40,7 +40,7 @@ class Settings(sample.Sampling):
     samples: Count = 8  # attempts at each problem, when --data holds problems (paper)
     max_backtrack: Whole = 2  # T: the most steps dropped from the end of an attempt (paper)
     mixed_only: bool = True  # use only problems with a right and a wrong attempt (paper)
-    after_solution: bool = False  # cut only after a solution step, and use cut-off attempts too (ours)
+    after_solution: bool = False  # cut only where an answer was reflected on; use cut-off ones too (ours)
 
 
 # Making restart states
@@ -52,32 +52,36 @@ def backtrack(steps: Sequence[list[int]], most: int, rng: np.random.Generator) -
     return [token for step in steps[: len(steps) - t] for token in step]
 
 
+def steps_of(attempt: Response, tokenizer: coat.Tokenizer, after_solution: bool) -> list[list[int]]:
+    """An attempt's ids, in the pieces between which it may be cut. There are none if it has no such place."""
+    steps = tokenizer.split_ids(tokenizer.encode_whole(attempt))
+    if not after_solution:
+        return steps
+    # Each piece ends with a solution step that the model itself then reflected on.
+    reflect, explore = tokenizer.actions[coat.REFLECT], tokenizer.actions[coat.EXPLORE]
+    texts = (coat.ACTION_PATTERN.sub("", tokenizer.decode(step)).strip() for step in steps)
+    solves = [text and step[0] not in (reflect, explore) for step, text in zip(steps, texts, strict=True)]
+    ends = [n for n in range(1, len(steps)) if solves[n - 1] and steps[n][0] == reflect]
+    return [list(chain(*steps[begin:end])) for begin, end in pairwise([0, *ends])]
+
+
 def restart_states(
     attempts: Sequence[Response], tokenizer: coat.Tokenizer, settings: Settings, rng: np.random.Generator
 ) -> list[dict[str, Any]]:
     """Algorithm 1 for one problem: the problem itself, a state for D+ and a state for D-."""
     problem = attempts[0].problem.row() | {"problem": coat.problem_text(attempts[0].problem)}
-    usable = [a for a in attempts if a.finished and a.text]  # one that was cut off has no last step
-    if settings.after_solution:  # but it has a whole solution step, if a second step began
-        usable += [a for a in attempts if not a.finished and coat.ACTION_PATTERN.search(a.text, 1)]
-    right = [attempt for attempt in usable if attempt.correct]
-    wrong = [attempt for attempt in usable if not attempt.correct]
-    if settings.mixed_only and not (right and wrong):
-        return []
     states: list[dict[str, Any]] = [problem | {"prefix": "", "reflect_status": PLAIN}]
-    for status, pool in ((FROM_RIGHT, right), (FROM_WRONG, wrong)):
-        if pool:
-            attempt = pool[rng.integers(len(pool))]
-            steps = tokenizer.split_ids(tokenizer.encode_whole(attempt))
-            if settings.after_solution:  # reflect and explore steps join the solution step after them
-                whole, opener = steps if attempt.finished else steps[:-1], tokenizer.actions[coat.CONTINUE]
-                ends = [n for n, step in enumerate(whole, 1) if n == 1 or step[0] == opener]
-                steps = [list(chain(*steps[begin:end])) for begin, end in pairwise([0, *ends])]
+    usable = [a for a in attempts if a.text and (a.finished or settings.after_solution)]  # or it has no end
+    for status in (FROM_RIGHT, FROM_WRONG):
+        pool, steps = [a for a in usable if a.correct == (status == FROM_RIGHT)], list[list[int]]()
+        while pool and not steps:
+            steps = steps_of(pool.pop(rng.integers(len(pool))), tokenizer, settings.after_solution)
+        if steps:
             prefix = [*backtrack(steps, settings.max_backtrack, rng), tokenizer.actions[coat.REFLECT]]
             states.append(problem | {"prefix": tokenizer.decode(prefix), "reflect_status": status})
             if tokenizer.encode_response(states[-1]["prefix"]) != prefix:
                 states[-1]["prefix_ids"] = prefix  # PPO must restart from the very ids that were sampled
-    return states
+    return states if len(states) == 3 or not settings.mixed_only else []
 
 
 # Starting from them, in PPO
@@ -88,6 +92,7 @@ class Start:
     problem: Problem
     prefix: Sequence[int]  # the ids of an attempt's beginning and of <|reflect|>; none for a bare problem
     reflect_status: int
+    length: int  # tokens in the prompt and the prefix
 
 
 def reflect_status(row: Problem) -> int:
@@ -97,9 +102,16 @@ def reflect_status(row: Problem) -> int:
     return int(float(status))
 
 
-def to_start(row: Problem, tokenizer: coat.Tokenizer) -> Start:
-    prefix = tokenizer.encode_response(coat.problem_and_prefix(row)[1], row.extra.get("prefix_ids"))
-    return Start(row, array("i", prefix), reflect_status(row))  # a list would take ten times the memory
+def to_starts(rows: Sequence[Problem], tokenizer: coat.Tokenizer) -> list[Start]:
+    def encode(row: Problem) -> tuple[Sequence[int], int, int]:
+        (problem, text), status = coat.problem_and_prefix(row), reflect_status(row)
+        if status and not text:
+            raise UserError(f"{row.where}: its reflect_status earns a bonus, but it has no prefix to restart")
+        prefix = array("i", tokenizer.encode_response(text, row.extra.get("prefix_ids")))  # a list is larger
+        return prefix, status, len(tokenizer.encode_prompt(problem)) + len(prefix)
+
+    encoded = ranks.divide(lambda share: [encode(row) for row in share], rows)
+    return [Start(row, *fields) for row, fields in zip(rows, encoded, strict=True)]
 
 
 def start_ids(start: Start, tokenizer: coat.Tokenizer) -> list[int]:
@@ -109,11 +121,9 @@ def start_ids(start: Start, tokenizer: coat.Tokenizer) -> list[int]:
 
 def read_starts(tokenizer: coat.Tokenizer, settings: sample.Sampling, max_tokens: int) -> list[Start]:
     """Over-long start states are dropped: cutting one could remove the problem, or the forced reflection."""
-    starts = [to_start(row, tokenizer) for row in read_problems(settings.data, settings)]
-    if bare := [start.problem for start in starts if start.reflect_status and not start.prefix]:
-        say(f"warning: {len(bare)} restart states have a reflect_status but no prefix; see {bare[0].where}")
+    starts = to_starts(read_problems(settings.data, settings), tokenizer)
     longest = min(max_tokens, model.architecture(settings.model).context - 1)
-    return batches.that_fit(starts, lambda s: len(start_ids(s, tokenizer)), longest, "--max-prompt-tokens")
+    return batches.that_fit(starts, lambda start: start.length, longest, "--max-prompt-tokens")
 
 
 # The script
@@ -138,8 +148,9 @@ def run(settings: Settings) -> None:
         states = [state for some in made for state in some]
         if not states:
             saved.unlink(missing_ok=True)  # so that --out stays free for other settings
+            kind = "attempt that reflects on an answer" if settings.after_solution else "finished attempt"
             raise UserError(
-                f"none of the {len(groups)} problems has both a right and a wrong finished attempt; "
+                f"none of the {len(groups)} problems has both a right and a wrong {kind}; "
                 "with another --out, use more --samples, easier problems, or --no-mixed-only"
             )
         plain, right, wrong = (sum(s["reflect_status"] == status for s in states) for status in START_KINDS)

@@ -20,15 +20,17 @@ from torch import Tensor
 import coat
 import model
 import sample
+from coat import Tokenizer
 from model import Transformer
 from support import cli, metrics
+from support.data import overlap
 from support.data.problems import read_problems
 from support.data.responses import Response, by_problem
 from support.errors import UserError
 from support.grading import is_correct as is_correct
 from support.outputs import atomic
-from support.settings import Count, NonNegative, Positive, Share, Training, Whole
-from support.training import batches, checkpoint, optimize, ranks
+from support.settings import Count, NonNegative, Positive, Rate, Share, Training, Whole
+from support.training import batches, checkpoint, optimize, ranking, ranks
 from support.training.batches import Example
 
 FILES = (*checkpoint.RUN_FILES, "responses.partial")
@@ -88,7 +90,7 @@ def local_scores(scorer: Transformer, rows: Sequence[list[int]], micro_tokens: i
 @dataclass(frozen=True, kw_only=True)
 class Settings(Training, sample.Sampling):
     samples: Count = 8  # responses to each problem, when --data holds problems (paper)
-    lr: Positive = 2e-6  # peak learning rate (paper)
+    lr: Positive = Rate(2e-6, 2e-5)  # peak learning rate (paper); with LoRA, 2e-5
     batch_size: Count = 128  # pairs in an update (paper)
     epochs: Positive = 2.0  # passes over the problems, with a fresh pair from each (paper)
     steps: Whole = 0  # updates, cycling the data; 0 lets --epochs decide
@@ -103,7 +105,7 @@ def margin_loss(right: Tensor, wrong: Tensor, margin: float) -> Tensor:
     return -F.logsigmoid(right - wrong - margin)
 
 
-def to_example(response: Response, tokenizer: coat.Tokenizer) -> Example:
+def to_example(response: Response, tokenizer: Tokenizer) -> Example:
     """The ORM always reads its score at an end token, so a response that was cut off gets one too."""
     prompt = tokenizer.encode_prompt(coat.problem_text(response.problem))
     return Example(prompt, [*tokenizer.encode_whole(response), tokenizer.eos_id])
@@ -132,7 +134,9 @@ def backward(orm: Transformer, examples: Sequence[Example], settings: Settings) 
     pairs = len(examples) // 2
     widths = [2 * max(len(examples[2 * pair]), len(examples[2 * pair + 1])) for pair in range(pairs)]
     sums = {"loss": 0.0, "pair_accuracy": 0.0}
-    for chosen in batches.deal(widths, settings.micro_tokens):  # a pair is never split
+    for chosen in ranks.accumulating(
+        orm, batches.deal(widths, settings.micro_tokens)
+    ):  # a pair is never split
         batch = batches.collate(examples, [2 * pair + side for pair in chosen for side in (0, 1)], orm.device)
         right, wrong = orm.scores(batch.ids, batch.lengths)[: len(batch.rows)].view(-1, 2).unbind(dim=1)
         loss = margin_loss(right, wrong, settings.margin).sum() / pairs
@@ -142,21 +146,19 @@ def backward(orm: Transformer, examples: Sequence[Example], settings: Settings) 
     return metrics.total(sums)
 
 
-def validate(
-    orm: Transformer, groups: Sequence[Sequence[Response]], tokenizer: coat.Tokenizer, micro_tokens: int
-) -> dict[str, float]:
-    """RM@k: how often the top-scored of a problem's k responses is right. Tied responses share."""
+def scored(orm: Transformer, groups: Groups, tokenizer: Tokenizer, micro_tokens: int) -> ranking.Scored:
     examples = [to_example(response, tokenizer) for group in groups for response in group]
-    scores = np.array(orm_scores(orm, examples, micro_tokens))
-    verdicts = [np.array([response.correct for response in group]) for group in groups]
-    grouped = np.split(scores, np.cumsum([len(group) for group in groups])[:-1])
-    picks = [right[s == s.max()] for right, s in zip(verdicts, grouped, strict=True)]
-    return {
-        "rm_at_k": metrics.mean(float(right.mean()) for right in picks),
-        "random_at_k": metrics.mean(float(right.mean()) for right in verdicts),
-        "score_mean": float(scores.mean()),
-        "score_std": float(scores.std()) or 1.0,
-    }
+    scores = iter(orm_scores(orm, examples, micro_tokens))
+    return [(np.array([next(scores) for _ in g]), np.array([r.correct for r in g])) for g in groups]
+
+
+def validate(orm: Transformer, groups: Groups, tokenizer: Tokenizer, micro_tokens: int) -> dict[str, float]:
+    """RM@k: how often the top-scored of a problem's k responses is right. Tied responses share."""
+    found = scored(orm, groups, tokenizer, micro_tokens)
+    mean, std = ranking.constants(found)
+    top = metrics.mean(float(right[scores == scores.max()].mean()) for scores, right in found)
+    chance = metrics.mean(float(right.mean()) for _, right in found)
+    return {"rm_at_k": top, "random_at_k": chance, "score_mean": mean, "score_std": std}
 
 
 def split_problems(responses: Sequence[Response], settings: Settings) -> tuple[Groups, Groups]:
@@ -184,6 +186,7 @@ def train(settings: Settings) -> None:
         sampled = sample.read_or_sample(rows, settings, run.folder / FILES[-1], mixed=True)
         fitting = batches.that_fit(sampled, lambda r: len(to_example(r, tokenizer)), longest, "--max-length")
         groups, held_out = split_problems(fitting, settings)
+        overlap.record(run.folder, run.origin, (coat.problem_text(g[0].problem) for g in groups + held_out))
         steps = settings.steps or math.ceil(settings.epochs * len(groups) / settings.batch_size)
 
         how = settings.for_loading(run.device, run.dtype)
@@ -198,15 +201,15 @@ def train(settings: Settings) -> None:
                 log |= backward(orm, examples, settings)
                 log |= optimize.descend(optimizer, settings.lr, log["loss"], step, steps, settings)
             run.record(step, log)
-            if due := checkpoint.due(step, settings.eval_every, steps):
-                run.row |= (found := validate(orm, held_out, tokenizer, settings.micro_tokens))
-                metrics.say(f"step {step}: RM@k {found['rm_at_k']:.3f}, by chance {found['random_at_k']:.3f}")
+            if checkpoint.due(step, settings.eval_every, steps):
+                run.row |= (log := validate(orm, held_out, tokenizer, settings.micro_tokens))
+                metrics.say(f"step {step}: RM@k {log['rm_at_k']:.3f}, by chance {log['random_at_k']:.3f}")
             for folder in run.folders_for_model("rm_at_k"):
-                # A snapshot needs the constants too. They are not logged, so it cannot change which is best.
-                found = run.row if due else validate(orm, held_out, tokenizer, settings.micro_tokens)
-                orm.mean, orm.std = found["score_mean"], found["score_std"]
+                found = scored(orm, held_out, tokenizer, settings.micro_tokens)
+                orm.mean, orm.std = ranking.constants(found)
                 model.save(orm, tokenizer, folder, run.dtype)
                 orm.mean, orm.std = 0.0, 1.0
+                ranking.write(folder, found, [*run.logged, run.row], settings.batch_size, len(groups))
             run.end_step()  # logs the row, and saves when due; after SIGTERM it saves and exits
         ranks.on_first(lambda: atomic.publish(run.folder / "best", run.folder / "model"))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import coat
+import evaluate
 import sample
 from coat import Tokenizer
 from decoder import Decoder, from_policy
@@ -21,10 +22,13 @@ from sample import Sampling
 from support.data.formats import data_name
 from support.data.problems import Problem
 from support.data.responses import Response, checker, count_over_limit
+from support.errors import UserError
 from support.grading import last_box
 from support.metrics import mean, say, timed, total
 from support.training import batches, ranks
 from support.training.batches import Example
+
+MAX_GAP = {torch.float32: 0.01, torch.bfloat16: 0.2}  # the most that rounding makes of `logprob_gap`
 
 
 def unset() -> Tensor:
@@ -47,6 +51,7 @@ class Episode(Example):
     values: Tensor = field(default_factory=unset)
     advantages: Tensor = field(default_factory=unset)
     returns: Tensor = field(default_factory=unset)
+    skipped: bool = False  # its gradient is zero, so no model need read it
 
     @property
     def kl(self) -> Tensor:
@@ -63,11 +68,11 @@ def roll_out(
     sampler: Decoder, tokenizer: Tokenizer, starts: Sequence[Start], step: int, settings: Sampling
 ) -> list[Episode]:
     """`settings.samples` adjacent episodes for each start state. Each rank samples and grades a share."""
-    check = checker(settings.verifier)
+    check, stops = checker(settings.verifier), sample.stops(tokenizer, settings)
 
     def play(numbers: Sequence[int]) -> list[list[tuple[sample.Sample, Response]]]:
         prompts, keys = [start_ids(starts[n], tokenizer) for n in numbers], [(step, n) for n in numbers]
-        groups = sample.generate(sampler, prompts, keys, tokenizer.stop_ids, settings)
+        groups = sample.generate(sampler, prompts, keys, stops, settings)
         return [
             [(row, sample.grade(row, starts[n].problem, tokenizer, check)) for row in group]
             for n, group in zip(numbers, groups, strict=True)
@@ -110,12 +115,12 @@ def drift(logprobs: Tensor, entropy: Tensor, old: Tokens, clip: float, tokens: i
     log_ratio = logprobs.detach() - old.logprobs
     change = log_ratio.expm1()  # ratio - 1
     measures = {
-        "entropy": entropy,
+        "entropy": entropy.detach(),
         "approx_kl": change - log_ratio,
         "clip_fraction": change.abs() > clip,
         "logprob_gap": (old.logprobs - old.sampler_logprobs).abs(),
     }
-    return {name: measure.sum() / tokens for name, measure in measures.items()}
+    return {name: measure.sum() / tokens for name, measure in measures.items() if tokens}
 
 
 def summed(logs: Sequence[dict[str, Tensor]]) -> dict[str, float]:
@@ -151,6 +156,7 @@ def describe(episodes: Sequence[Episode], tokenizer: Tokenizer, by_data: bool) -
         "mean_tokens": mean(len(e.response) for e in episodes),
         "cut_off": mean(not e.graded.finished for e in episodes),
         "no_box": mean(last_box(e.graded.text) is None for e in episodes),
+        "skipped": mean(e.skipped for e in episodes),
         "over_limit": count_over_limit(e.graded for e in episodes),
     }
     for status, kind in START_KINDS.items():
@@ -170,6 +176,16 @@ def describe(episodes: Sequence[Episode], tokenizer: Tokenizer, by_data: bool) -
     return row | value_fit(returns, values) if len(returns) else row
 
 
+def checks(episodes: Sequence[Episode], verifier: str) -> dict[str, float]:
+    """Is it the guesses or the checks that improve? Only responses to plain problems have their own guess."""
+    plain = [e.graded for e in episodes if e.reflect_status == 0]
+    share = plain[ranks.rank() :: ranks.count()]
+    found = ranks.on_each(lambda: evaluate.measure_checks(share, verifier) if share else {})[ranks.rank()]
+    first = found.get("first_attempt_accuracy", 0) * len(share)
+    sums = total({f"checks_{kind}": found["checks"][kind] if share else 0 for kind in evaluate.CHECKS})
+    return sums | {"first_attempt_accuracy": sum(ranks.gather(first)) / len(plain)} if plain else {}
+
+
 def warn_if_idle(episodes: Sequence[Episode], step: int) -> None:
     """Say so when a rollout holds no better and worse responses to learn from."""
     if not any(e.graded.finished for e in episodes):
@@ -181,9 +197,12 @@ def warn_if_idle(episodes: Sequence[Episode], step: int) -> None:
     say(f"warning: nothing is being learnt about answers at step {step}: {cause}")
 
 
-def warn_of_gap(gap: float, dtype: torch.dtype) -> None:
-    if gap > (0.01 if dtype == torch.float32 else 0.2):  # less can be rounding
-        say(f"warning: logprob_gap is {gap:.2g}; was only one of model.py and decoder.py edited?")
+def check_gap(gap: float, dtype: torch.dtype) -> None:
+    """PPO's gradient is right only for responses that were drawn from the model that it trains."""
+    if gap > MAX_GAP[dtype]:
+        found = f"the sampler and the model differ by {gap:.2g} in log-probability, so the step was not kept"
+        advice = "If not, try --no-cuda-graphs --no-compile --precision fp32"
+        raise UserError(f"{found}: was only one of model.py and decoder.py edited? {advice}")
 
 
 def sample_rows(step: int, episodes: Sequence[Episode], tokenizer: Tokenizer) -> list[dict[str, Any]]:

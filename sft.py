@@ -24,14 +24,14 @@ from support.data.problems import Problem, read_problems
 from support.errors import UserError
 from support.models import prompts
 from support.models.tokenizer import END_TOKENS
-from support.settings import FREE, Count, Inputs, Positive, Training, Whole
+from support.settings import FREE, Count, Inputs, Positive, Rate, Training, Whole
 from support.training import batches, checkpoint, optimize, ranks
 from support.training.batches import Example
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Training):
-    lr: Positive = 2e-5  # peak learning rate (paper)
+    lr: Positive = Rate(2e-5, 2e-4)  # peak learning rate (paper); with LoRA, 2e-4
     batch_size: Count = 128  # demonstrations in an update (paper)
     epochs: Positive = 2.0  # passes over the data (paper)
     steps: Whole = 0  # updates, cycling the data; 0 lets --epochs decide
@@ -52,6 +52,7 @@ def to_example(row: Problem, tokenizer: coat.Tokenizer) -> Example:
     for end in END_TOKENS:  # some files spell out the end of the turn
         response = response.rstrip().removesuffix(end) if response.rstrip().endswith(end) else response
     prompt = tokenizer.encode_prompt(coat.problem_text(row))
+    response = response if prefix else tokenizer.as_reply(response)  # a thought, as the chat template has it
     ids = tokenizer.encode_response(response, row.extra.get("response_ids"))
     return Example(prompt, [*prefix, *ids, tokenizer.eos_id])
 
@@ -71,7 +72,7 @@ def backward(policy: Transformer, examples: Sequence[Example], micro_tokens: int
     """
     tokens = sum(len(example.response) for example in examples)
     total = 0.0
-    for batch in batches.micro_batches(examples, micro_tokens, policy.device):
+    for batch in batches.micro_batches(examples, micro_tokens, policy.device, learner=policy):
         loss = -policy.logprobs(batch.ids, batch.is_response)[0].sum() / tokens
         loss.backward()
         total += loss.item()

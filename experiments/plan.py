@@ -19,14 +19,16 @@ import model
 import rae
 from ppo import Settings
 from support import cli
+from support.fast import head, slots
 from support.metrics import table
 from support.models import hub
 from support.models.weights import parameters
 from support.settings import require, to_flags
-from support.training.ranks import compute_dtype, memory_of_each
+from support.training.ranks import compute_dtype, memory_of_each, shards
 
 GB = 1e9
-OVERHEAD = {"cuda": 0.5 * GB, "cpu": 0.8 * GB}  # the libraries' own memory, outside torch's allocator
+CPU_OVERHEAD = 0.8 * GB  # the libraries' own memory, outside torch's allocator
+NODE = 8  # the GPUs in a node, if the plan is not launched on one
 HOST_OVERHEAD = 4.0 * GB  # of a rank on CUDA: Python, torch and the CUDA libraries
 
 
@@ -39,6 +41,12 @@ class Job:
     prompt: int  # tokens in the longest prompt
     sizes: tuple[int, int, int]  # from count_parameters
     data: int = 0  # bytes that the start states take in memory
+    card: float = 80 * GB  # the memory of a rank
+
+    @property
+    def shards(self) -> int:  # the ranks that share one copy of each model
+        node = int(os.environ.get("LOCAL_WORLD_SIZE", NODE))
+        return shards(self.ranks, self.settings.shard_ranks or (0 if self.ranks % node else node))
 
 
 def count_parameters(arch: model.Architecture) -> tuple[int, int, int]:
@@ -53,38 +61,42 @@ def compute_bytes(job: Job) -> int:
     return compute_dtype(job.settings.precision, job.device == "cuda").itemsize
 
 
-def _trained(job: Job, weights: int) -> tuple[int, int]:
+def _trained(job: Job, count: int) -> tuple[int, int]:
     """Bytes of a model's gradients, and of its weights with Adam's two moments. What learns is in fp32."""
     arch, rank = job.arch, job.settings.lora_rank
     sides = 7 * arch.width + 2 * (arch.heads + arch.kv_heads) * arch.head_width + 3 * arch.mlp_width
-    learnt, frozen = (rank * arch.layers * sides, weights) if rank else (weights, 0)
+    learnt, frozen = (rank * arch.layers * sides, count) if rank else (count, 0)
     return 4 * learnt, 12 * learnt + compute_bytes(job) * frozen
+
+
+def weights(job: Job) -> dict[str, float]:
+    """The bytes that a rank holds in every phase."""
+    settings, size, (policy, scalar, _) = job.settings, compute_bytes(job), job.sizes
+    gae, shares = settings.advantage == "gae", settings.lora_rank and not settings.start_from
+    own_orm = settings.orm and settings.orm_weight and not (shares and gae and not settings.value_model)
+    return {  # as in `ppo.load_models`
+        "policy and Adam": _trained(job, policy)[1] / job.shards,
+        "value model and Adam": _trained(job, scalar)[1] / job.shards if gae else 0,
+        "ORM": size * scalar / job.shards if own_orm else 0,
+        "reference": size * policy / job.shards if settings.kl_coef and not shares else 0,
+    }
+
+
+def slots_of(job: Job) -> int:
+    """--slots, or those that the run will choose."""
+    settings, size = job.settings, compute_bytes(job)
+    held = sum(weights(job).values()) + size * job.sizes[0]
+    return settings.slots or slots.fitting(job.arch, settings, size, job.prompt, held, job.card, job.ranks)
 
 
 def memory(job: Job) -> dict[str, dict[str, float]]:
     """{phase: {part: bytes on one rank}}"""
     arch, settings, size, cuda = job.arch, job.settings, compute_bytes(job), job.device == "cuda"
-    (policy, scalar, block), lora, gae = job.sizes, settings.lora_rank > 0, settings.advantage == "gae"
+    (policy, _, block), lora, gae = job.sizes, settings.lora_rank > 0, settings.advantage == "gae"
     tables, length = policy - arch.layers * block, min(job.prompt + settings.max_new_tokens, arch.context)
-    shares = lora and not settings.start_from  # as in `ppo.load_models`
-    own_orm = settings.orm and settings.orm_weight and not (shares and gae and not settings.value_model)
-    always = {
-        "policy and Adam": _trained(job, policy)[1] / job.ranks,
-        "value model and Adam": _trained(job, scalar)[1] / job.ranks if gae else 0,
-        "ORM": size * scalar / job.ranks if own_orm else 0,
-        "reference": size * policy / job.ranks if settings.kl_coef and not shares else 0,
-    }
-
-    cached = 2 * arch.layers * arch.kv_heads * arch.head_width * (size if cuda else 4)  # bytes a token
-    prompts = math.ceil(settings.rollout_size / job.ranks)
-    slots = min(settings.slots, prompts * settings.samples)
-    prefill = min(max(settings.micro_tokens, job.prompt), prompts * job.prompt)
-    rollout = always | {
-        "sampler's copy": size * (policy + (tables if arch.tied and not cuda else 0)),  # a CPU packs the head
-        "KV cache": slots * length * cached * (1 if cuda else 1.7),  # on a CPU it grows by copying
-        "activations": prefill * (2 * cached + size * (4 * arch.mlp_width + 4 * arch.width)),
-        "logits": 6 * 4 * slots * arch.rows,
-    }
+    always, used = weights(job), min(slots_of(job), -(-settings.rollout_size // job.ranks) * settings.samples)
+    copy = size * (policy + (tables if arch.tied and not cuda else 0))  # a CPU packs the head
+    rollout = always | {"sampler's copy": copy} | slots.needs(arch, settings, size, job.prompt, used, cuda)
 
     rows = math.ceil(min(settings.minibatch_size, settings.rollout_size * settings.samples) / job.ranks)
     rows = min(rows, max(1, settings.micro_tokens // length))
@@ -96,42 +108,47 @@ def memory(job: Job) -> dict[str, dict[str, float]]:
     sharded = job.ranks > 1 or (cuda and size == 2 and not lora)
     gathered = (size if lora else 2 * size + 4) * (tables + 2 * block)
     update = always | {
-        "gradients": _trained(job, policy)[0] / job.ranks,  # one model's at a time
+        "gradients": _trained(job, policy)[0] / job.shards,  # one model's at a time
         "gathered weights": gathered if sharded else 0 if lora else 2 * size * tables,
         "activations": size * rows * length * per_token,
-        "logits": 3 * 4 * min(rows * (length - job.prompt) * arch.rows, model.LOGIT_ROWS * 2**16),
+        "logits": min(12 * rows * (length - job.prompt) * arch.rows, 2 * head.CHUNK_BYTES),
     }
     # torch keeps freed GPU memory. Each sharded model has its own streams, which cannot reuse another's.
     idle = update["gradients"] + gathered if sharded and gae else 0
     for parts, more in ((rollout, 0), (update, idle)):
         parts["allocator's reserve"] = 0.2 * GB + 0.04 * sum(parts.values()) + more if cuda else 0
-        parts["overhead"] = OVERHEAD[job.device] + (1.5 * GB if cuda and job.ranks > 1 else 0)  # NCCL's
+        parts["overhead"] = slots.overhead(job.ranks) if cuda else CPU_OVERHEAD
     return {"rollout": rollout, "update": update}
 
 
-def too_large(job: Job, available: float) -> list[str]:
-    return [phase for phase, parts in memory(job).items() if sum(parts.values()) > available]
+def too_large(job: Job) -> list[str]:
+    return [phase for phase, parts in memory(job).items() if sum(parts.values()) > job.card]
 
 
-def lowered(job: Job, available: float) -> Job:
+def lowered(job: Job) -> Job:
     """Lower the setting that sizes each phase until that phase fits, or as far as it goes."""
     for phase, name in (("update", "micro_tokens"), ("rollout", "slots")):
-        while phase in too_large(job, available) and (value := getattr(job.settings, name)) > 1:
+        while phase in too_large(job) and (value := getattr(job.settings, name)) > 1:
             job = replace(job, settings=replace(job.settings, **{name: value * 3 // 4}))
     return job
 
 
-def remedy(job: Job, available: float) -> str:
+def remedy(job: Job) -> str:
     """The least change that fits: memory settings, then LoRA, then no value model, then more ranks."""
     old, lora = job.settings, {"lora_rank": job.settings.lora_rank or 16}
     group = {} if old.value_model else {"advantage": "group", "samples": max(2, old.samples)}
     methods: list[dict[str, Any]] = [{}, lora, group, lora | group]
     for doublings, method, recompute in itertools.product(range(8), methods, (old.recompute, True)):
-        settings = replace(old, recompute=recompute, **method)
-        trial = lowered(replace(job, ranks=job.ranks << doublings, settings=settings), available)
-        if not too_large(trial, available):
+        wider = job.shards << doublings  # more ranks save memory only if they share one copy
+        shard_ranks = wider if doublings and (old.shard_ranks or wider > NODE) else old.shard_ranks
+        settings = replace(old, recompute=recompute, shard_ranks=shard_ranks, **method)
+        trial = lowered(replace(job, ranks=max(job.ranks, wider), settings=settings))
+        if not too_large(trial):
             new = {name: value for name, value in vars(trial.settings).items() if value != getattr(old, name)}
-            advice = {f"use {trial.ranks} ranks": doublings, f"set {' '.join(to_flags(new))}": new}
+            advice = {
+                f"use {trial.ranks} ranks": trial.ranks > job.ranks,
+                f"set {' '.join(to_flags(new))}": new,
+            }
             return " and ".join(words for words, needed in advice.items() if needed)
     return "no setting is enough: use a larger device, or a smaller model"
 
@@ -149,7 +166,7 @@ def host_memory(job: Job) -> str:
 
 def disk(job: Job) -> str:
     sizes, most = job.sizes[: 2 if job.settings.advantage == "gae" else 1], job.settings.keep_checkpoints + 1
-    one, size = sum(_trained(job, weights)[1] for weights in sizes) / GB, compute_bytes(job) / GB
+    one, size = sum(_trained(job, count)[1] for count in sizes) / GB, compute_bytes(job) / GB
     return (
         f"disk: a checkpoint is {one:.1f} GB, and {most} exist during a save: {most * one:.1f} GB. The final "
         f"models add {size * sum(sizes):.1f} GB; best/ and each snapshot, {size * sizes[0]:.1f} GB."
@@ -163,16 +180,13 @@ def describe(settings: Settings) -> Job:
     if settings.data:
         tokenizer = coat.stage_tokenizer(settings, add_actions=True)
         starts = rae.read_starts(tokenizer, settings, prompt)
-        prompt = max(len(rae.start_ids(start, tokenizer)) for start in starts)
+        prompt = max(start.length for start in starts)
         # Python's objects, and the text and ids in them
         data = sum(750 + len(repr(start.problem)) + 4 * len(start.prefix) for start in starts)
     ranks = settings.plan_ranks or int(os.environ.get("WORLD_SIZE", "1"))
     device = "cuda" if settings.on_cuda() else "cpu"
-    return Job(arch, settings, ranks, device, prompt, count_parameters(arch), data)
-
-
-def capacity(job: Job) -> float:
-    return job.settings.plan_gb * GB or memory_of_each(job.ranks, job.device) or 80 * GB
+    card = settings.plan_gb * GB or memory_of_each(ranks, device) or 80 * GB
+    return Job(arch, settings, ranks, device, prompt, count_parameters(arch), data, card)
 
 
 def show(settings: Settings) -> None:
@@ -182,12 +196,12 @@ def show(settings: Settings) -> None:
         {"GB a rank": name} | {phase: f"{parts.get(name, 0) / GB:.2f}" for phase, parts in phases.items()}
         for name in dict.fromkeys(name for parts in phases.values() for name in parts if parts[name])
     ]
-    title = f"An estimate for --plan-ranks {job.ranks} --device {job.device}"
+    title = f"An estimate for --plan-ranks {job.ranks} --device {job.device} --slots {slots_of(job)}"
     lines = [title, table(rows), disk(job), *([host_memory(job)] if job.device == "cuda" else [])]
-    peak, available = max(parts["total"] for parts in phases.values()), capacity(job)
-    lines.append(f"peak: {peak / GB:.2f} GB of {available / GB:.1f} GB")
-    if over := too_large(job, available):
-        lines.append(f"it does not fit in the {' or the '.join(over)}: {remedy(job, available)}")
+    peak = max(parts["total"] for parts in phases.values())
+    lines.append(f"peak: {peak / GB:.2f} GB of {job.card / GB:.1f} GB")
+    if over := too_large(job):
+        lines.append(f"it does not fit in the {' or the '.join(over)}: {remedy(job)}")
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(lines))
 

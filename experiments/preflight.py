@@ -5,6 +5,9 @@
 It tries the collectives, each fast path against its plain version, one real step, the sampler's
 log-probability gap, the worst batch that the settings allow, and a save and a resume. It writes
 only to a scratch folder beside --out, which it removes.
+
+Memory and collectives depend only on shapes, so it can run before any training: give the base model
+as both --model and --orm, and it gets a new scalar head in the ORM's place.
 """
 
 import dataclasses
@@ -23,18 +26,17 @@ import torch.distributed as dist
 import coat
 import decoder
 import ppo
-import rae
 import sample
-from rollout import Episode
+from rollout import MAX_GAP, Episode
 from support import cli, metrics, signals
 from support.errors import RunError
 from support.fast import fallback
 from support.metrics import say
-from support.training import batches, checkpoint, ranks
+from support.settings import require
+from support.training import batches, checkpoint, optimize, ranks
 from support.training.batches import Example
 
-# The most that two ways of computing a log-probability may differ on average, from rounding alone.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of rounding, as a share of a gradient's norm
 Finding = tuple[bool, str]  # whether a check passed, and what it measured
 Settings = ppo.Settings
 
@@ -56,11 +58,6 @@ def collectives(device: torch.device) -> Finding:
     return right, f"{count} ranks gather at {speed:.1f} GB/s"
 
 
-def start_up_checks() -> Finding:
-    faults = [f"{name} {fault}" for name, fault in fallback.OUTCOMES.items() if fault]
-    return not faults, "; ".join(faults) or ", ".join(fallback.OUTCOMES)
-
-
 def batching(models: ppo.Models, episodes: Sequence[Episode], settings: ppo.Settings) -> Finding:
     """Packed rows with logits in chunks, against each row alone with all of its logits."""
     policy, chosen = models.policy, episodes[: 4 * ranks.count()]
@@ -73,7 +70,7 @@ def batching(models: ppo.Models, episodes: Sequence[Episode], settings: ppo.Sett
 
     plain = batches.per_example(alone, chosen, 1, policy.device)
     gap = (torch.cat(fast) - torch.cat(plain)).abs().mean().item()
-    return gap <= TOLERANCE[models.dtype], f"log-probabilities differ by {gap:.1e}"
+    return gap <= MAX_GAP[models.dtype], f"log-probabilities differ by {gap:.1e}"
 
 
 def recomputation(models: ppo.Models, episodes: Sequence[Episode], settings: ppo.Settings) -> Finding:
@@ -109,6 +106,8 @@ def worst_case(
         for ids in rng.integers(tokenizer.size, size=(rows, length)).tolist()
     ]
     ppo.assign_rewards(episodes, models.orm, tokenizer.eos_id, settings)
+    for episode in episodes:  # unequal rewards, so that none is skipped
+        episode.reward_parts["rule"] = rng.random()
     ppo.assign_advantages(episodes, models, settings)
     ppo.update(episodes, models, 1, 1, settings)
     return True, f"{length} tokens a row; peak memory {metrics.peak_memory_gb(models.policy.device):.1f} GB"
@@ -119,7 +118,7 @@ def save_and_resume(models: ppo.Models, scratch: Path, keep: int, timings: dict[
         """This rank's part of every weight and of the optimisers' state."""
         states = [item for _, optimizer in models.trained.values() for item in optimizer.state.items()]
         every = [tensor.detach() for weight, state in states for tensor in (weight, *state.values())]
-        return [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in every]
+        return list(map(ranks.local, every))
 
     def fingerprint() -> list[int]:
         return sorted(int(tensor.reshape(-1).view(torch.int32).sum()) for tensor in tensors())
@@ -143,6 +142,7 @@ def warn_of_short_grace(needed: float) -> None:
 
 
 def run(settings: ppo.Settings) -> None:
+    require(settings, "model", "data", "out")
     began, failed = time.monotonic(), []
     device, dtype = ranks.start(settings)
     tokenizer, starts, steps = ppo.prepare(settings)
@@ -158,16 +158,17 @@ def run(settings: ppo.Settings) -> None:
     if failed:
         raise RunError("the collectives gave wrong values, so no other check would mean anything")
     models = ppo.load_models(tokenizer, device, dtype, settings)
-    ranks.check_room(optimizer for _, optimizer in models.trained.values())
+    optimize.check_room(models.trained)
+    settings = optimize.with_slots(settings, models.trained, dtype, longest := max(s.length for s in starts))
     episodes, log = ppo.iterate(models, tokenizer, starts, 1, steps, settings)
     phases = {name.removeprefix("seconds_"): log[name] for name in log if name.startswith("seconds_")}
     report("one step", (True, ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phases.items())))
     gap = log["logprob_gap"]
-    report("sampler against trainer", (gap <= TOLERANCE[dtype], f"log-probability gap {gap:.1e}"))
-    report("fast paths", start_up_checks())
+    report("sampler against trainer", (gap <= MAX_GAP[dtype], f"log-probability gap {gap:.1e}"))
+    faults = [f"{name} {fault}" for name, fault in fallback.OUTCOMES.items() if fault]
+    report("fast paths", (not faults, "; ".join(faults) or ", ".join(fallback.OUTCOMES)))
     report("packing and chunking", batching(models, episodes, settings))
     report("recomputation", recomputation(models, episodes, settings))
-    longest = max(ranks.divide(lambda share: [len(rae.start_ids(s, tokenizer)) for s in share], starts))
     report("worst case", worst_case(models, tokenizer, episodes[0], longest, settings))
     out, timings = Path(settings.out).absolute(), dict[str, float]()
     ranks.on_first(lambda: out.parent.mkdir(parents=True, exist_ok=True))

@@ -38,6 +38,17 @@ class Was:
     default: Any
 
 
+class Rate(float):
+    """A default learning rate, which knows the one that LoRA takes in its place."""
+
+    with_lora: float
+
+    def __new__(cls, rate: float, with_lora: float = 0.0) -> "Rate":
+        self = super().__new__(cls, rate)
+        self.with_lora = with_lora
+        return self
+
+
 DEFAULTS = 2  # a run's record holds this as `defaults_version`; those from before the `Was` marks have none
 INT64 = Range("below 2**63", lambda x: x < 2**63)
 FLOAT32 = Range("from 1e-30 to 1e30, for fp32 to hold it", lambda x: x == 0 or 1e-30 <= x <= 1e30)
@@ -98,6 +109,7 @@ class Training(Common):
 
     start_from: Input = ""  # a run or a checkpoint, whose weights, optimiser and step begin a new --out
     lora_rank: Whole = 0  # train LoRA adapters of this rank, and freeze the weights; 0 trains all weights
+    shard_ranks: Annotated[Whole, FREE] = 0  # ranks that share one copy of a model; 0: those of one node
     warmup: Share = 0.03  # share of the updates over which the learning rate rises (official code)
     lr_floor: Share = 0.1  # the cosine ends at this share of the peak (official code)
     max_grad_norm: Positive = 1.0  # gradients are scaled down to this norm (official code)
@@ -109,6 +121,9 @@ class Training(Common):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, rate in vars(self).items():
+            if isinstance(rate, Rate):  # none was given
+                object.__setattr__(self, name, rate.with_lora if self.lora_rank else float(rate))
         for name in self.log_to:
             if not importlib.util.find_spec(name):
                 raise UserError(f"--log-to {name} needs its client: pip install {name}")
@@ -132,7 +147,8 @@ def marked(kind: type, mark: str) -> set[str]:
 def former_defaults(kind: type) -> dict[str, Any]:
     hints = get_type_hints(kind, include_extras=True)
     marks = ((name, mark) for name, hint in hints.items() for mark in getattr(hint, "__metadata__", ()))
-    return {name: mark.default for name, mark in marks if isinstance(mark, Was)}
+    rates = {name: float(rate) for name in hints if isinstance(rate := getattr(kind, name, None), Rate)}
+    return rates | {name: mark.default for name, mark in marks if isinstance(mark, Was)}
 
 
 def build(kind: type[S], values: dict[str, Any]) -> S:

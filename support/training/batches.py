@@ -76,8 +76,8 @@ def group_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
 def deal(lengths: Sequence[int], budget: int) -> list[list[int]]:
     """This rank's groups of indices.
 
-    A sharded pass is a collective, so all ranks get as many groups, some of them empty. Dealing
-    rows in order of length gives the ranks nearly equal tokens.
+    A sharded pass is a collective, so all ranks get as many groups, some of them empty, and at least
+    one. Dealing rows in order of length gives the ranks nearly equal tokens.
     """
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     hands = []
@@ -86,7 +86,7 @@ def deal(lengths: Sequence[int], budget: int) -> list[list[int]]:
         groups = group_by_length([lengths[index] for index in hand], budget)
         hands.append([[hand[place] for place in group] for group in groups])
     mine = hands[ranks.rank()]
-    return mine + [[] for _ in range(max(map(len, hands)) - len(mine))]
+    return mine + [[] for _ in range(max(1, *map(len, hands)) - len(mine))]
 
 
 def pad(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -106,9 +106,11 @@ def collate(examples: Sequence[Example], rows: list[int], device: torch.device) 
     return MicroBatch(rows, ids, is_response, lengths)
 
 
-def micro_batches(examples: Sequence[Example], budget: int, device: torch.device) -> Iterator[MicroBatch]:
-    """This rank's share of `examples`, which must be the same list on every rank."""
-    for rows in deal([len(example) for example in examples], budget):
+def micro_batches(
+    examples: Sequence[Example], budget: int, device: torch.device, learner: object = None
+) -> Iterator[MicroBatch]:
+    """This rank's share of `examples`, the same list on every rank. `learner` takes their gradients."""
+    for rows in ranks.accumulating(learner, deal([len(example) for example in examples], budget)):
         yield collate(examples, rows, device)
 
 

@@ -13,9 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from support.data.responses import VerifierError
@@ -28,8 +26,8 @@ from support.settings import Training, require
 from support.signals import deferred_signals
 from support.training import checkpoint_files, dashboards, ranks
 from support.training.checkpoint_files import CHECKSUMS, checksum, saved_steps
+from support.training.optimize import Trained, check_room
 
-Trained = dict[str, tuple[nn.Module, torch.optim.Optimizer]]
 Row = dict[str, float]  # a step's metrics
 LOGS = ("metrics.jsonl", "samples.jsonl")
 START = "started_from.json"
@@ -64,14 +62,15 @@ class Writer(dcp.FileSystemWriter):
             raise error.__context__ or error from None
 
 
+def update_count(trained: Trained) -> int:
+    """Adam counts its steps for each weight; the first of each model will do."""
+    first_states = [list(optimizer.state.values())[:1] for _, optimizer in trained.values()]
+    return sum(int(state["step"]) for states in first_states for state in states)
+
+
 def state_of(trained: Trained) -> dict[str, Any]:
     pairs = {name: get_state_dict(*pair) for name, pair in trained.items()}
     return {name: {"model": pair[0], "optimizer": pair[1]} for name, pair in pairs.items()}
-
-
-def checksums(folder: Path, names: Sequence[str]) -> dict[str, int | None]:
-    sums = ranks.divide(lambda share: [checksum(folder / name) for name in share], names)
-    return dict(zip(names, sums, strict=True))
 
 
 def prune(run: Path, keep: int) -> None:
@@ -81,6 +80,11 @@ def prune(run: Path, keep: int) -> None:
         (folder / f"step-{old}").rename(folder / f"step-{old}.tmp")
     for draft in folder.glob("step-*.tmp"):
         shutil.rmtree(draft)
+
+
+def checksums(folder: Path, names: Sequence[str]) -> dict[str, int | None]:
+    sums = ranks.divide(lambda share: [checksum(folder / name) for name in share], names)
+    return dict(zip(names, sums, strict=True))
 
 
 def save(run: Path, step: int, trained: Trained, describe: Callable[[Path], object]) -> None:
@@ -113,9 +117,7 @@ def verify(folder: Path, earlier: int | None) -> None:
     """Refuse a checkpoint whose bytes have changed: torch would load most such damage in silence."""
     try:
         expected = ranks.on_first(lambda: hub.read_json(folder / CHECKSUMS))
-        damaged = [
-            name for name, found in checksums(folder, list(expected)).items() if found != expected[name]
-        ]
+        damaged = [name for name, crc in checksums(folder, list(expected)).items() if crc != expected[name]]
     except UserError:
         damaged = [CHECKSUMS]
     if damaged:
@@ -136,17 +138,17 @@ def restore(run: Path, trained: Trained) -> int:
         }
         with in_plain_words(f"cannot read {folder}"):
             checkpoint_files.Checkpoint(folder).load(tensors)
-        for name, (net, optimizer) in trained.items():
-            weights, moments = state[name]["model"], state[name]["optimizer"]
-            set_state_dict(net, optimizer, model_state_dict=weights, optim_state_dict=moments)
+        for name, both in state.items():
+            set_state_dict(*trained[name], model_state_dict=both["model"], optim_state_dict=both["optimizer"])
         say(f"continuing {run} after step {step}")
-
-    def rewind() -> None:
-        for log in (run / name for name in LOGS if (run / name).exists()):
-            atomic.write_jsonl(log, (row for row in atomic.read_log(log) if row["step"] <= step))
-
-    ranks.on_first(rewind)
+    ranks.on_first(lambda: copy_logs(run, run, step))
     return step
+
+
+def copy_logs(source: Path, run: Path, step: int) -> None:
+    """The rows up to `step`."""
+    for log in (log for log in LOGS if (source / log).exists()):
+        atomic.write_jsonl(run / log, (row for row in atomic.read_log(source / log) if row["step"] <= step))
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -178,13 +180,11 @@ def branch(run: Path, total: int, trained: Trained, settings: Training) -> None:
             shutil.copytree(original, draft, copy_function=copy_file, dirs_exist_ok=True)
             atomic.publish(draft, target)
 
-    for log in (log for log in LOGS if stored and (source / log).exists()):
-        atomic.write_jsonl(run / log, (row for row in atomic.read_log(source / log) if row["step"] <= step))
+    if stored:
+        copy_logs(source, run, step)
     best_after = step  # under other settings, earlier validations may have measured something else
-    unchanged = stored and not runs.changes(
-        stored | {"start_from": settings.start_from}, record, type(settings)
-    )
-    if unchanged and (source / "best").is_dir():
+    alike = stored | {"start_from": settings.start_from}
+    if stored and (source / "best").is_dir() and not runs.changes(alike, record, type(settings)):
         best_after = hub.read_json(source / START, required=False).get("best_after", 0)
         copy(source / "best", run / "best", shutil.copyfile)
     atomic.write_json(run / START, {"checkpoint": str(folder), "step": step, "best_after": best_after})
@@ -234,8 +234,9 @@ class Run:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         # These two faults reach every rank, before a step's updates or after them all. Others may not.
         in_log = isinstance(error, OSError) and Path(str(error.filename)).name in LOGS
+        unsaved = (in_log or isinstance(error, VerifierError)) and self.updated > self.saved
         try:
-            if (in_log or isinstance(error, VerifierError)) and self.updated > self.saved:
+            if unsaved and update_count(self.trained) == self.updates:  # the weights are that step's
                 self.save()
                 say(f"saved after step {self.saved}")
         finally:
@@ -248,7 +249,7 @@ class Run:
         """
         self.trained, self.total, self.config, self.tokenizer = trained, total, config, tokens
         run, settings = self.folder, self.settings
-        ranks.check_room(optimizer for _, optimizer in trained.values())
+        check_room(trained)
         if settings.start_from and not ranks.on_first(lambda: saved_steps(run)):
             ranks.on_first(lambda: branch(run, total, trained, settings))
         self.updated = self.saved = done = restore(run, trained)
@@ -265,7 +266,7 @@ class Run:
 
     def record(self, step: int, metrics: Row, samples: Iterable[Any] | None = None) -> None:
         """Call this as soon as a step's updates are made."""
-        self.updated, self.row = step, {"step": step, **metrics}
+        self.updated, self.updates, self.row = step, update_count(self.trained), {"step": step, **metrics}
         if samples is not None:
             ranks.on_first(lambda: atomic.append_jsonl(self.folder / LOGS[1], samples))
 

@@ -84,16 +84,14 @@ class Checkpoint:
 
     def verify(self, prefix: str = "") -> None:
         """Check the files that hold the tensors under `prefix`: torch would load most damage in silence."""
-        places = self.metadata.storage_data.items()
+        folder, places = self.folder, self.metadata.storage_data.items()
         for file in {METADATA, *(place.relative_path for key, place in places if key.fqn.startswith(prefix))}:
             try:
-                whole = (
-                    checksum(self.folder / file) == json.loads((self.folder / CHECKSUMS).read_text())[file]
-                )
+                whole = json.loads((folder / CHECKSUMS).read_text())[file] == checksum(folder / file)
             except (OSError, ValueError, KeyError):
                 file, whole = CHECKSUMS, False
             if not whole:
-                raise UserError(f"{self.folder / file} is damaged or missing; name an earlier checkpoint")
+                raise UserError(f"{folder / file} is damaged or missing; name an earlier checkpoint")
 
     def keys(self) -> list[str]:
         return [key.removeprefix(self.prefix) for key in self.shapes if key.startswith(self.prefix)]

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -21,11 +21,13 @@ from support.settings import Common, Positive, convert
 
 A = TypeVar("A")
 B = TypeVar("B")
+_shard_ranks = 0  # the setting, as `start` last saw it
 
 
 def start(settings: Common) -> tuple[torch.device, torch.dtype]:
     """Join the other ranks, if there are any. Returns this rank's device and compute dtype."""
-    cuda = settings.on_cuda()
+    global _shard_ranks
+    cuda, _shard_ranks = settings.on_cuda(), getattr(settings, "shard_ranks", _shard_ranks)
     device = torch.device("cpu")
     if cuda:
         index, present = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
@@ -44,6 +46,7 @@ def start(settings: Common) -> tuple[torch.device, torch.dtype]:
         warn_of_unused_gpu()
     if "RANK" in os.environ and not dist.is_initialized():
         join(device)
+    shards(count(), _shard_ranks)  # a mistake in it shows now
     return device, compute_dtype(settings.precision, cuda)
 
 
@@ -59,18 +62,6 @@ def memory_of_each(ranks: int, device: str) -> float:
     if device == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks
     return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-
-
-def check_room(optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """Refuse at once if no size of batch could fit. Call it when the weights are loaded, before any step."""
-    sizes = [sum(w.nbytes for w in each.param_groups[0]["params"] if w.is_cuda) for each in optimizers]
-    if any(sizes):  # Adam holds two numbers for each weight, and one model at a time has gradients
-        needed = max(gather(torch.cuda.memory_allocated())) + (2 * sum(sizes) + max(sizes)) / count()
-        if needed > (total := torch.cuda.mem_get_info()[1]):
-            found = (
-                f"the weights, gradients and optimiser alone need {needed / 1e9:.1f} of {total / 1e9:.1f} GB"
-            )
-            raise UserError(f"{found}: set --lora-rank, or use more GPUs or a smaller model")
 
 
 @functools.cache
@@ -138,13 +129,39 @@ def divide(work: Callable[[Sequence[A]], Sequence[B]], items: Sequence[A]) -> li
     return [shares[index % count()][index // count()] for index in range(len(items))]
 
 
+def shards(ranks: int, wanted: int) -> int:
+    """Of so many ranks, how many share one copy of a model, if up to `wanted` should. 0 means all."""
+    if ranks % (size := min(wanted, ranks) or ranks):
+        raise UserError(f"--shard-ranks {wanted} does not divide the {ranks} ranks into equal groups")
+    return size
+
+
 def mesh(device: torch.device) -> Any:
-    """All ranks in a row, as FSDP takes them."""
+    """The ranks as FSDP takes them: a row shares one copy of a model, and the rows' gradients are summed.
+
+    By default a row is a node, so that weights never cross the network. Unequal nodes make a single row.
+    """
     from torch.distributed.device_mesh import init_device_mesh
 
     if not dist.is_initialized():  # a lone process that wants mixed precision is a group of one
         join(device, store=dist.HashStore(), rank=0, world_size=1)
-    return init_device_mesh(device.type, (count(),))
+    nodes = set(gather(int(os.environ.get("LOCAL_WORLD_SIZE", "0"))))
+    if (size := shards(count(), _shard_ranks or (nodes.pop() if len(nodes) == 1 else 0))) == count():
+        return init_device_mesh(device.type, (size,))
+    return init_device_mesh(device.type, (count() // size, size), mesh_dim_names=("replicate", "shard"))
+
+
+def accumulating(net: Any, micro_batches: Sequence[A]) -> Iterator[A]:
+    """The micro-batches of one update. The rows of the mesh sum their gradients only in the last."""
+    for number, batch in enumerate(micro_batches, 1):
+        if hasattr(net, "set_requires_all_reduce"):
+            net.set_requires_all_reduce(number == len(micro_batches))
+        yield batch
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a possibly sharded tensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -155,8 +172,7 @@ def whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def fill(parameter: Tensor, value: Tensor) -> None:
     """Copy this rank's part of `value` into a possibly sharded parameter, with no collective."""
-    target = parameter.detach()
-    if hasattr(target, "to_local"):
-        rows = -(-len(value) // count())  # FSDP2 splits the first dimension as torch.chunk does
-        target, value = target.to_local(), value[rank() * rows : (rank() + 1) * rows]
-    target.copy_(value)
+    if grid := getattr(parameter, "device_mesh", None):
+        rows = -(-len(value) // grid.size(-1))  # FSDP2 splits the first dimension as torch.chunk does
+        value = value[grid.get_coordinate()[-1] * rows :][:rows]
+    local(parameter.detach()).copy_(value)

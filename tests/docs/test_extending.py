@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.distributions import Categorical
 
+import coat
 import model
 from ppo import assign_gae_advantages
 from tests.fixtures.episodes import (
@@ -79,7 +80,8 @@ def moved_episodes(ppo, policy):
     episodes, settings = ragged_episodes(), dataclasses.replace(SETTINGS, micro_tokens=40, **GROUPS)
     ppo.assign_advantages(episodes, ppo.Models(policy, None, None, None), settings)
     for episode, shift in zip(episodes, [0.1, 0.0, -0.4, 0.4, 0.1, -0.1], strict=True):
-        episode.old_logprobs = episode.old_logprobs + shift + 0.2 * torch.arange(len(episode.response)).cos()
+        old = plain_logprobs(policy, episode, 0.6).detach()
+        episode.old_logprobs = old + shift + 0.2 * torch.arange(len(episode.response)).cos()
     return episodes, settings
 
 
@@ -96,7 +98,8 @@ def test_the_entropy_bonus_has_a_gradient(edited, tuned):
     (ppo, _), policy = edited("An entropy bonus", **GROUPS), model.load(tuned)
     episodes, settings = moved_episodes(ppo, policy)
     for episode in episodes:
-        episode.advantages = torch.zeros(len(episode.response))
+        episode.reward_parts = {"rule": -1.0}
+    ppo.assign_group_advantages(episodes, settings)
     rows = torch.cat([plain_distributions(policy, e, 0.6) for e in episodes])
     assert_has_loss(ppo, policy, episodes, settings, -0.01 * Categorical(logits=rows).entropy().mean())
 
@@ -185,8 +188,17 @@ def test_a_steps_reward_reaches_the_tokens_up_to_its_end(edited):
     assert [a for row in samples for a in row["advantages"]] == pytest.approx(expected.tolist(), abs=2e-3)
 
 
-def test_refreshed_states_are_cut_from_the_policys_last_answers(edited):
-    _, samples = edited("Restart states refreshed online", steps=2)
+@pytest.mark.parametrize("layout", ["ours", "released"])
+def test_refreshed_states_are_cut_from_the_policys_last_answers(edited, tmp_path, layout):
+    queries = [
+        {"query": coat.PAPER_PROMPT.replace("{problem}", s["problem"]) + s["prefix"], "answer": "a"}
+        | {"reflect_status": s["reflect_status"]}
+        for s in STARTS
+    ]
+    data = write_jsonl(tmp_path / "data.jsonl", STARTS if layout == "ours" else queries)
+    _, samples = edited("Restart states refreshed online", steps=2, data=data)
+    for s in samples:
+        s["problem"] = re.search(r"\bx+\b", s["problem"])[0]
     answers = [s for s in samples if s["step"] == 1 and s["reflect_status"] == 0 and s["finished"]]
     later = {(s["problem"], s["reflect_status"]): s["prefix"] for s in samples if s["step"] == 2}
     cut = [(later[s["problem"], 1 if s["correct"] else -1], s["response"]) for s in answers]

@@ -42,6 +42,12 @@ def test_it_passes_projects_the_run_and_leaves_nothing(given, count, precision):
     assert os.listdir(given["out"].parent) == []
 
 
+@pytest.mark.parametrize("more", [{}, {"advantage": "group", "kl_coef": 0}, {"lora_rank": 2}], ids=str)
+def test_it_runs_before_any_training_on_a_base_with_a_new_head(given, base, capsys, more):
+    preflight.main(flags(**given | more | {"model": base, "orm": base}))
+    assert verdicts(capsys.readouterr().err, "ok") == CHECKS
+
+
 def stale_sampler(patch):
     real = decoder.Decoder.logits
     patch.setattr(decoder.Decoder, "logits", lambda *given: 1.1 * real(*given))

@@ -97,7 +97,7 @@ def needs(stage, planned, ranks):
         held.append(sampler(given.model, given.slots, given.max_new_tokens))
     weights, working = zip(*held, strict=True)
     most = max(map(sum, held)) if getattr(given, "in_turn", False) else sum(weights) + max(working)
-    return plan.OVERHEAD["cuda"] + 1.06 * most  # with the allocator's reserve
+    return plan.slots.overhead(1) + 1.06 * most  # with the allocator's reserve
 
 
 def too_large(recipe, *words, gb=80):

@@ -31,7 +31,7 @@ def rows(shown):
 
 
 def test_the_recipe_fits_and_its_exact_parts_are_as_on_paper(plan):
-    shown = plan()
+    shown = plan("--slots 96")
     parts = rows(shown)
     on_paper = {  # 7.62B parameters, 7.07B with a scalar head, and 57,344 bytes for a cached token
         "policy and Adam": (11.4, 11.4),
@@ -117,7 +117,7 @@ def test_a_lora_checkpoint_holds_the_frozen_weights_in_bf16(plan):
     [
         ("--slots 128 --plan-gb 72", {"--slots"}),
         ("--micro-tokens 65536 --slots 8", {"--micro-tokens"}),
-        ("--no-recompute --plan-gb 66", {"--slots", "--recompute"}),
+        ("--slots 96 --no-recompute --plan-gb 66", {"--slots", "--recompute"}),
         ("--plan-ranks 1 --slots 8", {"--lora-rank"}),
         ("--plan-ranks 1 --slots 256", {"--lora-rank", "--slots"}),
         ("--plan-ranks 1 --slots 8 --orm-weight 0 --lora-rank 8 --plan-gb 40", {"--advantage", "--samples"}),
@@ -133,3 +133,16 @@ def test_the_advice_is_the_least_change_and_following_it_makes_the_plan_fit(plan
 
 def test_a_card_that_cannot_hold_the_sampler_is_told_so(plan):
     assert re.search("does not fit in the rollout.*larger device", plan("--plan-gb 16"))
+
+
+def test_automatic_slots_are_shown_and_fit(plan):
+    shown = plan("--slots 0")
+    slots = int(re.search(r"--slots (\d+)", shown)[1])
+    assert "does not fit" not in shown and rows(shown) == rows(plan(f"--slots {slots}"))
+    assert "does not fit" in plan(f"--slots {2 * slots} --rollout-size 4096")
+
+
+def test_more_nodes_save_memory_only_if_they_share_a_copy(plan):
+    one, two, flat = (rows(plan(f"--plan-ranks {more}")) for more in ("8", "16", "16 --shard-ranks 16"))
+    assert one["policy and Adam"] == two["policy and Adam"] == pytest.approx((11.42, 11.42), abs=0.01)
+    assert flat["policy and Adam"][0] == pytest.approx(11.42 / 2, abs=0.01)

@@ -1,6 +1,7 @@
 """PPO against plain per-token loops, and as a script on a task that it learns in seconds."""
 
 import dataclasses
+import json
 import math
 import statistics
 
@@ -14,7 +15,10 @@ import ppo
 import rae
 import reward
 import rollout
+import sft
 from support.data.problems import Problem
+from support.data.responses import Response
+from support.settings import parse
 from support.training import batches
 from support.training.batches import Example
 from tests.fixtures.episodes import (
@@ -95,7 +99,7 @@ def run(babbler, tmp_path):
 
 def roll_out(folder, starts, settings):
     policy, tokenizer = model.load(folder), coat.load_tokenizer(folder)
-    starts = [rae.to_start(row, tokenizer) for row in starts]
+    starts = rae.to_starts(starts, tokenizer)
     return ppo.roll_out(decoder.from_policy(policy), tokenizer, starts, 1, settings), policy, tokenizer
 
 
@@ -279,7 +283,7 @@ def test_sampled_ids_reach_the_loss_although_their_text_encodes_otherwise(tuned,
     targets, real = [], model.token_logprobs
     monkeypatch.setattr(model, "token_logprobs", lambda *given: targets.append(given[2]) or real(*given))
     ppo.policy_backward(policy, [odd], SETTINGS)
-    assert torch.cat(targets).tolist() == odd.graded.ids
+    assert targets and all(some.tolist() == odd.graded.ids for some in targets)
 
 
 def test_a_cut_rollout_is_wrong_and_gets_an_end_token_only_for_the_orm(babbler, orm):
@@ -301,7 +305,10 @@ def test_a_cut_rollout_is_wrong_and_gets_an_end_token_only_for_the_orm(babbler, 
 
 
 def test_a_restart_prefix_is_not_trained_on_and_its_box_is_not_graded(babbler):
-    prefix, settings = "\\boxed{7}<|reflect|>", dataclasses.replace(SETTINGS, verifier="", samples=8)
+    prefix, settings = (
+        "\\boxed{7}<|reflect|>",
+        dataclasses.replace(SETTINGS, verifier="", samples=8, kl_coef=0.1),
+    )
     start = Problem("x", "7", extra={"prefix": prefix, "reflect_status": 1})
     episodes, policy, tokenizer = roll_out(babbler, [start], settings)
     ppo.assign_rewards(episodes, None, tokenizer.eos_id, settings)
@@ -441,6 +448,7 @@ def test_an_overlong_start_state_is_dropped_not_cut(run, capsys):
         (STARTS, {"temperature": 0}, "--temperature"),
         (STARTS[1:3], {"restarts": False}, "no plain problems"),
         ([STARTS[1] | {"reflect_status": 2}], {}, "line 1: reflect_status"),
+        ([STARTS[0], STARTS[1] | {"prefix": ""}], {}, "line 2: its reflect_status earns a bonus"),
     ],
 )
 def test_what_ppo_cannot_train_on_is_refused(tuned, tmp_path, capsys, rows, changes, words):
@@ -502,11 +510,92 @@ def test_in_a_group_without_an_orm_the_bonus_indeed_changes_no_advantage(run, tm
     assert [s["advantages"] for s in given] == [s["advantages"] for s in without]
 
 
-def test_an_edit_of_the_model_that_the_sampler_lacks_gets_a_warning(babbler, tmp_path, monkeypatch, capsys):
+def test_an_edit_of_the_model_that_the_sampler_lacks_stops_the_run(babbler, tmp_path, monkeypatch, capsys):
     given = {"model": babbler, "data": write_jsonl(tmp_path / "starts.jsonl", STARTS), "verifier": VERIFIER}
     given |= {"max_new_tokens": 8, "steps": 1, "rollout_size": 9}
-    ppo.main(flags(**given, out=tmp_path / "alike"))
-    assert "logprob_gap" not in capsys.readouterr().err
     monkeypatch.setattr(model.MLP, "forward", lambda self, x: 0 * self.down_proj(self.up_proj(x)))
-    ppo.main(flags(**given, out=tmp_path / "edited"))
-    assert "was only one of model.py and decoder.py edited?" in capsys.readouterr().err
+    hopeless = GROUPS | {"data": write_jsonl(tmp_path / "never.jsonl", [{"problem": "x", "answer": "never"}])}
+    for name, changes in (("gae", {}), ("all skipped", hopeless)):
+        assert "decoder.py edited?" in refusal(ppo, capsys, **given | changes, out=tmp_path / name)
+        assert not list((tmp_path / name).glob("checkpoint/*")) and not (tmp_path / name / "model").exists()
+
+
+@pytest.mark.parametrize(("minibatch_size", "kl_coef"), [(2, 0.0), (99, 0.0), (5, 0.1)])
+def test_skipping_groups_with_equal_rewards_changes_no_update(
+    run, tmp_path, monkeypatch, minibatch_size, kl_coef
+):
+    """Minibatches of 2 are often skipped whole, and Adam must step for those too."""
+    rows, read, real = [*PROBLEMS[:1], {"problem": "xx", "answer": "never"}], [], ppo.assign_group_advantages
+    how = {"advantage": "group", "samples": 8, "rollout_size": 2, "steps": 2, "lr": 1e-3, "kl_coef": kl_coef}
+    collate = batches.collate
+    monkeypatch.setattr(batches, "collate", lambda *given: read.append(len(given[1])) or collate(*given))
+
+    def unskipped(episodes, settings):
+        real(episodes, settings)
+        for episode in episodes:
+            episode.skipped = False
+
+    fast, fewer = run("fast", rows, minibatch_size=minibatch_size, **how), sum(read)
+    monkeypatch.setattr(ppo, "assign_group_advantages", unskipped)
+    plain = run("plain", rows, minibatch_size=minibatch_size, **how)
+    share = 0 if kl_coef else 0.5
+    assert [row["skipped"] for row in fast] == [share] * 2 and fewer == (1 - share) * (sum(read) - fewer)
+    for name in ("grad_norm", "policy_loss", "reward"):
+        assert [row[name] for row in fast] == pytest.approx([row[name] for row in plain], abs=1e-4)
+    got, expected = (weights(tmp_path / name / "model") for name in ("fast", "plain"))
+    assert max((got[key] - expected[key]).abs().mean() for key in expected) < 1e-5
+
+
+def test_a_stop_string_ends_rollouts_and_validation_and_the_orm_reads_it(run, orm, tmp_path):
+    held = write_jsonl(tmp_path / "held.jsonl", [{"problem": "x", "answer": "a"}])
+    (row,) = run(rows=PROBLEMS, stop=["a", "b"], orm=orm, eval_data=held)
+    assert (row["mean_tokens"], row["val_mean_tokens"], row["cut_off"]) == (1, 1, 0)
+    scorer, tokenizer = model.load(orm, head="scalar"), coat.load_tokenizer(orm)
+    for s in read_jsonl(tmp_path / "run" / "samples.jsonl")[:4]:
+        ids = [*tokenizer.plain(s["response"]), tokenizer.eos_id]
+        score = plain_scalars(scorer, Example(tokenizer.encode_prompt(s["problem"]), ids))[-1]
+        assert s["reward_parts"]["orm"] == pytest.approx(score.sigmoid().item(), abs=1e-5)
+
+
+def test_the_checks_are_counted_on_responses_to_plain_problems():
+    right, wrong, retry = "\\boxed{1}", "\\boxed{2}", "<|reflect|>No.<|explore|>Again.<|continue|>"
+    texts = [
+        f"{wrong}{retry}{right}<|reflect|>Yes.",
+        f"{right}{retry}{wrong}",
+        right,
+        f"{wrong}{retry}{right}",
+    ]
+    episodes = ragged_episodes(4)
+    for episode, text in zip(episodes, texts, strict=True):
+        episode.graded = Response(Problem("q", "1"), text, True, reward.is_correct(text, "1"))
+    episodes[3].reflect_status = -1
+    counts = {"wrong_rejected": 1, "wrong_kept": 0, "right_rejected": 1, "right_kept": 1}
+    expected = {f"checks_{kind}": count for kind, count in counts.items()} | {"first_attempt_accuracy": 2 / 3}
+    assert rollout.checks(episodes, "") == pytest.approx(expected)
+    assert rollout.checks(episodes[3:], "") == {}
+
+
+def test_an_orm_with_another_prompt_is_refused_unless_its_term_is_dropped(run, tuned, tmp_path, capsys):
+    other = write_orm(tmp_path / "other", tuned)
+    with pytest.raises(SystemExit, match="2"):
+        run(orm=other)
+    assert "another prompt" in capsys.readouterr().err and not (tmp_path / "run").exists()
+    assert run(orm=other, orm_weight=0)[0]["reward_orm"] == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "name", "rates"),
+    [
+        (sft, "lr", (2e-5, 2e-4)),
+        (reward, "lr", (2e-6, 2e-5)),
+        (ppo, "lr", (2e-7, 2e-6)),
+        (ppo, "value_lr", (5e-6, 2e-5)),
+    ],
+)
+def test_lora_has_its_own_default_rate_and_a_given_or_stored_one_stays(tmp_path, script, name, rates):
+    def rate(**given):
+        return getattr(parse(script.Settings, "any", flags(**given)), name)
+
+    assert (rate(), rate(lora_rank=4), rate(lora_rank=4, **{name: rates[0]})) == (*rates, rates[0])
+    (tmp_path / "settings.json").write_text(json.dumps({name: rates[0], "lora_rank": 4}))  # an older run's
+    assert rate(lora_rank=4, out=tmp_path) == rates[0]

@@ -4,11 +4,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import tokenizers
 
 import coat
 import ppo
 import rae
 import sample
+from support.data.problems import Problem
+from support.data.responses import Response
 from tests.fixtures.episodes import PROBLEMS, VERIFIER, write_babbler
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, write_jsonl
@@ -74,24 +77,39 @@ def test_a_problem_gives_itself_and_a_state_labelled_by_where_each_attempt_ended
     }
 
 
-def test_after_solution_cuts_only_after_whole_solution_steps_and_uses_cut_off_attempts(restarts):
+@pytest.mark.parametrize("step", ["{}", "think<|continue|>{}"], ids=["one step", "several"])
+@pytest.mark.parametrize("ending", ["", "<|continue|>So \\boxed{1}"], ids=["a reflection", "a restatement"])
+def test_after_solution_cuts_only_where_the_model_reflected_on_an_attempt(restarts, step, ending):
     retry = "<|reflect|>no<|explore|>again<|continue|>"
-    cut_off = [f"a{retry}b{retry}c{retry}d{retry}half a st", f"a{retry}b{retry}c{retry}d<|reflect|>n"]
-    rows = [attempt(RIGHT, f"q{n}") for n in range(60)]
-    for texts in (cut_off, ["no step ends", "<|reflect|>nor here"]):
-        rows += [attempt(texts[n % 2], f"q{n}", finished=False) for n in range(60)]
+    a, b, c, one = (step.format(text) for text in ("a", "b", "c", "\\boxed{1}"))
+    right = f"{a}{retry}{one}<|reflect|>yes{ending}"
+    cut_off = [
+        f"{a}{retry}{b}{retry}{c}{retry}{step.format('half a st')}",
+        f"{a}{retry}{b}{retry}{c}<|reflect|>n",
+    ]
+    nowhere = ["no step ends", "<|reflect|>nor here", " <|reflect|> so", "x<|explore|>y<|reflect|>", a]
+    rows = [attempt(text, f"q{n}") for n in range(40) for text in (right, one, b)]
+    rows += [attempt(text, f"q{n}", finished=False) for n in range(40) for text in (cut_off[n % 2], *nowhere)]
     states = restarts(rows, after_solution=True)
-    assert [state["reflect_status"] for state in states] == [0, 1, -1] * 60
-    assert {s["prefix"] for s in states[1::3]} == {
-        "r1<|reflect|>",
-        "r1<|continue|>r2<|reflect|>",
-        RIGHT + "<|reflect|>",
-    }
+    assert [state["reflect_status"] for state in states] == [0, 1, -1] * 40
+    assert {s["prefix"] for s in states[1::3]} == {f"{a}<|reflect|>", f"{a}{retry}{one}<|reflect|>"}
     for parity in (0, 1):
         assert {s["prefix"] for s in states[2 + 3 * parity :: 6]} == {
-            retry.join(steps) + "<|reflect|>" for steps in ("ab", "abc", "abcd")
+            retry.join(attempts) + "<|reflect|>" for attempts in ([a], [a, b], [a, b, c])
         }
-    assert {s["reflect_status"] for s in restarts(rows, "paper", mixed_only=False)} == {0, 1}
+
+
+@pytest.mark.parametrize("after_solution", [False, True])
+def test_an_attempt_whose_text_has_no_tokens_is_passed_over(tuned, after_solution):
+    tokenizer, how = coat.load_tokenizer(tuned), rae.Settings(mixed_only=False, after_solution=after_solution)
+    tokenizer.backend.normalizer = tokenizers.normalizers.Replace(" ", "")
+    attempts = [
+        Response(Problem("q", "1"), " ", True, False),
+        Response(Problem("q", "1"), " <|reflect|> so", False, False),
+    ]
+    assert [s["prefix"] for s in rae.restart_states(attempts, tokenizer, how, np.random.default_rng(0))] == [
+        ""
+    ]
 
 
 def test_the_seed_decides_which_attempts_are_drawn(restarts):

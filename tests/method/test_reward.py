@@ -1,7 +1,10 @@
 """The reward's three terms, and the training of the outcome reward model."""
 
 import dataclasses
+import json
 import math
+import shutil
+import statistics
 
 import numpy as np
 import pytest
@@ -11,8 +14,11 @@ import coat
 import model
 import ppo
 import reward
+from support.data import overlap
 from support.data.problems import Problem
 from support.data.responses import Response
+from support.errors import UserError
+from support.training import ranking
 from tests.fixtures.episodes import PROBLEMS, VERIFIER, plain_scalars, planted, write_babbler, write_orm
 from tests.fixtures.helpers import (
     BUDGETS,
@@ -198,3 +204,59 @@ def test_sampling_that_cannot_give_a_pair_is_refused_before_it_starts(tmp_path, 
         reward, capsys, model=tuned, data=data, out=tmp_path / "o", **hopeless
     )
     assert not (tmp_path / "o" / "responses.partial").exists()
+
+
+def simulated(rng, problems, skill, samples=4, spread=1.0):
+    """Normal scores, which are higher by `skill` if right. A skill of 0.75 orders 70% of pairs rightly."""
+    rights = (np.arange(samples) < rng.integers(1, samples) for _ in range(problems))
+    return [(spread * (rng.normal(size=samples) + skill * right), right) for right in rights]
+
+
+@pytest.mark.parametrize(
+    ("problems", "skill", "spread", "trained", "least", "most"),
+    [
+        (15, 0.0, 0.002, 0, 0.95, 1),  # it has learnt nothing, and few problems are held out
+        (100, 0.0, 1.0, 0, 0.95, 1),  # it has learnt noise
+        (5, 0.0, 1.0, 400, 0.93, 1),  # even its training pairs show that
+        (15, 0.75, 0.1, 0, 0, 0),  # a weak one, and too few problems to tell
+        (25, 0.75, 1.0, 400, 0, 0.01),
+        (100, 0.75, 0.002, 400, 0, 0),  # small scores are fine if they rank well
+    ],
+)
+def test_how_often_an_orm_is_refused(problems, skill, spread, trained, least, most):
+    rng, refused = np.random.default_rng(0), []
+    for _ in range(200):
+        wins = rng.binomial(400, statistics.NormalDist(0, 2**0.5).cdf(skill)) / 400
+        refused.append(bool(ranking.faults(simulated(rng, problems, skill, spread=spread), wins, trained)))
+    assert least <= np.mean(refused) <= most
+
+
+def test_ppo_refuses_an_orm_that_ranks_by_chance_or_has_raw_scores(tuned, tmp_path, capsys):
+    rng = np.random.default_rng(0)  # the texts are alike, and which of them is right is random
+    rows = [
+        {"problem": f"q{n}", "answer": str(gold), "response": f"\\boxed{{{k}}}"}
+        for n, gold in enumerate(rng.integers(2, size=160))
+        for k in range(2)
+    ]
+    data, orm = write_jsonl(tmp_path / "data.jsonl", rows), tmp_path / "orm"
+    reward.main(flags(model=tuned, data=data, out=orm, steps=2, batch_size=4, lr=1e-2, held_out=0.9))
+    given = {"model": tuned, "data": write_jsonl(tmp_path / "p.jsonl", PROBLEMS), "out": tmp_path / "ppo"}
+    assert "ranks by chance" in refusal(ppo, capsys, **given, orm=orm)
+    shutil.rmtree(orm / "model")  # as if it had been stopped
+    assert "not standardised" in refusal(ppo, capsys, **given, orm=orm)
+    assert not given["out"].exists()
+
+
+def test_an_untrained_orm_is_refused_when_strict_and_a_trained_one_is_not(trained, tuned, tmp_path):
+    reward.main(flags(model=tuned, data=planted(tmp_path / "data.jsonl"), out=tmp_path / "orm", steps=2))
+    ranking.check(str(tmp_path / "orm")), ranking.check(str(trained[0]), strict=True)
+    with pytest.raises(UserError, match="has learnt nothing"):
+        ranking.check(str(tmp_path / "orm"), strict=True)
+
+
+def test_an_orm_keeps_its_problems_and_its_held_out_scores(trained):
+    run, _ = trained
+    assert overlap.trained_on(str(run / "model")) == {overlap.digest(f"q{n}") for n in range(16)}
+    kept = json.loads((run / "model" / ranking.FILE).read_text())
+    assert (len(kept["right"]), len(kept["wrong"])) == (4, 8) and min(kept["right"]) > 0
+    assert np.std(kept["right"] + kept["wrong"]) == pytest.approx(1, abs=1e-3)

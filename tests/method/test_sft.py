@@ -93,7 +93,7 @@ def test_every_stage_builds_the_same_prompt_with_one_start_token(tmp_path, monke
     prompts = [
         sft.to_example(problem, tokenizer).prompt,
         reward.to_example(Response(problem, "2", True, True), reloaded).prompt,
-        rae.start_ids(rae.to_start(problem, reloaded), reloaded),
+        rae.start_ids(*rae.to_starts([problem], reloaded), reloaded),
     ]
     monkeypatch.setattr(sample, "generate", lambda _, given, *rest: prompts.extend(given) or [[]])
     sample.answer(None, reloaded, [(0, problem)], sample.Sampling())

@@ -25,6 +25,7 @@ from experiments import plan
 from rollout import Episode
 from support.data.problems import Problem
 from support.data.responses import Response
+from support.fast import head
 from support.models import hub
 from support.settings import parse
 from support.training import ranks
@@ -54,7 +55,7 @@ class Hollow(TorchDispatchMode):
                 return torch.empty(shape, dtype=named.get("dtype") or getattr(given[0], "dtype", None))
         if name == "_local_scalar_dense" and FakeTensor in kinds:
             return 1.0
-        if name.startswith(("_scaled_dot_product", "_log_softmax", "amax", "scatter_add")):
+        if name.startswith(("_scaled_dot_product", "_log_softmax", "_softmax", "amax", "scatter_add")):
             self.seen.add(("backward" in name, given[0].dtype, *given[0].shape))
         return operator(*given, **named)
 
@@ -103,8 +104,9 @@ def one_update(folder, layers):
     assert {"policy_loss", "value_loss", "grad_norm", "value_grad_norm"} <= log.keys()
     for backward in (False, True):
         assert (backward, torch.float32, 2, 28, 4095, 128) in hollow.seen  # a CPU attends in fp32
-    positions = {seen[-2] for seen in hollow.seen if seen[-1] == TOKENS}
-    assert positions == {442, 2 * settings.max_new_tokens % 442}  # 2^26 logits at a time
+    rows = models.policy.arch.rows  # the whole table, whose size is aligned
+    positions = {seen[-2] for seen in hollow.seen if seen[-1] == rows}
+    assert positions and 2 * rows * max(positions) <= head.CHUNK_BYTES, hollow.seen
     for name, part in (("policy", "policy and Adam"), ("value", "value model and Adam")):
         net, optimizer = models.trained[name]
         assert all(

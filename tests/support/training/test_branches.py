@@ -1,5 +1,6 @@
 """A run's checkpoints as models and as starting points, as we write them and as each release did."""
 
+import inspect
 import json
 import os
 import pickle
@@ -21,10 +22,10 @@ from support.errors import UserError
 from support.models import hub
 from support.settings import to_flags
 from support.training import checkpoint
-from tests.fixtures.faults import SCRIPTS, Crash, after_save, crash, logged, on
+from tests.fixtures.faults import SCRIPTS, Crash, after_save, before_call, crash, logged, on
 from tests.fixtures.helpers import demonstrations, flags, refusal, weights
 from tests.fixtures.tiny import ROOT, read_jsonl, write_jsonl
-from tests.programs import forks
+from tests.programs import forks, kills
 from tests.programs.kills import contents
 
 pytestmark = pytest.mark.xdist_group("forks")
@@ -120,16 +121,13 @@ def test_a_starting_point_that_cannot_serve_is_named(stage, runs, base, tmp_path
 @on(*SCRIPTS)
 def test_an_unfinished_run_exports_as_the_snapshot_of_its_step(stage, tmp_path, capsys):
     snapshot, out = stage.out / "snapshots" / "step-2", tmp_path / "exported"
+    if stage.name == "reward":  # only a validation gives the constants that standardise its scores
+        assert "standardised" in refusal(export, capsys, model=stage.out, out=out) and not out.exists()
+        return
     export.main(flags(model=stage.out, out=out))
     assert_same_weights(weights(out), weights(snapshot))
     got, expected = contents(out), contents(snapshot)
-    if stage.name == "reward":  # only a validation gives the constants that standardise its scores
-        assert json.loads(got.pop("config.json")) == json.loads(expected.pop("config.json")) | {
-            "mean": 0,
-            "std": 1,
-        }
-    else:
-        assert got.pop("trained_on.txt") == (stage.out / "trained_on.txt").read_bytes()
+    assert got.pop("trained_on.txt") == (stage.out / "trained_on.txt").read_bytes()
     assert got == expected
     assert "nothing was overwritten" in refusal(export, capsys, model=stage.out, out=out)
 
@@ -146,7 +144,7 @@ def test_a_checkpoint_of_two_ranks_is_a_model_wherever_it_is_moved(base, tmp_pat
 def test_a_save_from_a_gpu_copies_nothing_ahead_and_holds_one_tensor_a_file(stage, monkeypatch):
     real, ahead = checkpoint.Writer.write_data, []
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(checkpoint, "device_of", lambda _: torch.device("meta"))  # anything but the CPU
+        before_call(patch, checkpoint, "save", 1, lambda: patch.setattr(torch.nn.Parameter, "is_cpu", False))
         patch.setattr(
             checkpoint.Writer, "write_data", lambda *a: ahead.append(a[0].per_thread_copy_ahead) or real(*a)
         )
@@ -206,6 +204,8 @@ def old(settings, base, tmp_path_factory, request):
     if not shutil.which("git") or (tar := subprocess.run(archive, cwd=ROOT, capture_output=True)).returncode:
         pytest.skip(f"this copy has no git history with commit {request.param}")
     subprocess.run(["tar", "-x", "-C", folder], input=tar.stdout, check=True)
+    (folder / "tests" / "programs").mkdir(parents=True, exist_ok=True)  # for the verifier
+    (folder / "tests" / "programs" / "kills.py").write_text(inspect.getsource(kills.opens_with))
     given = {name: values | {"steps": 4} for name, values in settings.items()}
     given["sft"]["model"] = shutil.copytree(base, folder / "base")  # it lacks the action tokens
     jobs = [
@@ -229,8 +229,8 @@ def old(settings, base, tmp_path_factory, request):
 def test_a_run_of_a_release_is_a_model_and_continues(old, tmp_path, capsys, name):
     folder, given = old
     run = shutil.copytree(folder / f"{name}-stopped", tmp_path / "run")
-    export.main(flags(model=run, out=tmp_path / "exported"))
-    assert_same_weights(weights(tmp_path / "exported"), weights(run / "snapshots" / "step-2"))
+    opened = model.load(run, head="scalar" if name == "reward" else "language")
+    assert_same_weights(opened.state_dict(), weights(run / "snapshots" / "step-2"))
     got, expected = (coat.load_tokenizer(path) for path in (run, run / "snapshots" / "step-2"))
     assert (got.actions, got.encode_prompt("ab")) == (expected.actions, expected.encode_prompt("ab"))
 
@@ -261,7 +261,7 @@ def test_a_pipeline_of_a_release_opens_and_keeps_its_model(old, monkeypatch, cap
     out = old[0] / "pipeline"
     before = every_byte(out / "sft" / "model")
     pipeline.main(flags(**old[1]["pipeline"], out=out))
-    assert "are the old code's" in capsys.readouterr().err and every_byte(out / "sft" / "model") == before
+    assert "an earlier version's" in capsys.readouterr().out and every_byte(out / "sft" / "model") == before
     assert list(json.loads((out / "results.json").read_text())) == ["base", "sft"]
 
 

@@ -22,6 +22,7 @@ import reward
 import sample
 import sft
 from support import signals
+from support.errors import UserError
 from support.fast import fallback, prepacked
 from support.models import hub
 from support.outputs import atomic
@@ -37,7 +38,13 @@ from tests.fixtures.faults import (
     on,
     with_fault,
 )
-from tests.fixtures.helpers import refusal
+from tests.fixtures.helpers import (
+    assert_same_gradients,
+    plain_logprobs,
+    ragged_examples,
+    refusal,
+    take_gradients,
+)
 from tests.fixtures.tiny import read_jsonl
 from tests.programs import forks, kills
 from tests.programs.kills import Kill, contents
@@ -382,6 +389,47 @@ def test_a_run_moves_from_one_rank_to_two_and_back(stage):
     assert len(list((stage.out / "checkpoint" / "step-3").glob("*.distcp"))) == 2
     stage.run()
     stage.assert_close()
+
+
+def on_two_nodes(patch, stop=False):
+    patch.setenv("LOCAL_WORLD_SIZE", "2")
+    if stop:
+        stop_after_a_step(patch)
+
+
+@pytest.mark.parametrize(("stage", "meshes"), [("ppo", (4, 0)), ("reward", (0, 4))], indirect=["stage"])
+def test_a_checkpoint_moves_between_the_flat_mesh_and_two_nodes_of_two(stage, meshes):
+    for shard_ranks, stop in zip(meshes, (True, False), strict=True):
+        words = stage.words(shard_ranks=shard_ranks)
+        endings = forks.launch(with_fault, stage.name, words, on_two_nodes, stop, ranks=4)
+        assert [ending.status for ending in endings] == [143 * stop] * 4, endings[0].said
+    stage.assert_close()
+
+
+def gradients_on_two_nodes(folder):
+    patch, sums = pytest.MonkeyPatch(), []
+    on_two_nodes(patch)
+    ranks.start(sft.Settings(device="cpu"))
+    plain, sharded, examples = model.load(folder, shard=False), model.load(folder), ragged_examples(0, 11)
+    torch.cat([-plain_logprobs(plain, example) for example in examples]).mean().backward()
+    real = torch.distributed.all_reduce
+    patch.setattr(torch.distributed, "all_reduce", lambda *a, **k: sums.append(1) or real(*a, **k))
+    sft.backward(sharded, examples, micro_tokens=1)  # three micro-batches, and the last rank has only two
+    assert len(sums) == plain.arch.layers + 1  # each gradient crosses between the nodes once
+    weight = sharded.model.norm.weight
+    assert weight.device_mesh.mesh.tolist() == [[0, 1], [2, 3]] and 2 * len(weight.to_local()) == len(weight)
+    found = {name: gradient.full_tensor() for name, gradient in take_gradients(sharded).items()}
+    assert_same_gradients(found, take_gradients(plain))
+
+
+def test_two_nodes_of_two_ranks_give_the_gradients_of_one_rank(tuned):
+    forks.succeed(gradients_on_two_nodes, tuned, ranks=4)
+
+
+def test_groups_of_ranks_must_be_equal():
+    assert [ranks.shards(6, wanted) for wanted in (0, 3, 8)] == [6, 3, 6]
+    with pytest.raises(UserError, match="--shard-ranks 4 does not divide"):
+        ranks.shards(6, 4)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def inputs(base, tmp_path_factory):
         tokenizer = coat.load_tokenizer(source, add_actions=True)
         model.save(model.load(source, tokenizer), tokenizer, folder / kind)
         write_orm(folder / f"{kind}-orm", source)
+    write_orm(folder / "babbler-orm", folder / "babbler")
     write_boxer(folder / "boxer")
     write_chat_model(folder / "ranker", scalar=True)
     demonstrations(folder / "demonstrations.jsonl")
