@@ -169,7 +169,8 @@ def test_stop_strings_are_read_and_saved(tmp_path, stored, read):
         coat.load_tokenizer(tmp_path)
 
 
-def test_a_tokenizer_that_was_saved_with_special_actions_gives_the_same_ids(base, tmp_path):
+def test_a_tokenizer_that_was_saved_with_special_actions_gives_the_same_ids(tmp_path):
+    base = tiny.write_model(tmp_path)
     ours, text = coat.load_tokenizer(base, add_actions=True), "the<|reflect|> step<|explore|><|continue|>12"
     ours.backend.save(str((saved := export(tmp_path, ours)) / "tokenizer.json"))  # as earlier versions did
     stored = coat.load_tokenizer(saved)
