@@ -137,8 +137,8 @@ def compare(settings: Settings) -> None:
 
 
 def run(settings: Settings) -> None:
-    if settings.top_p != 1 or settings.verifier or (settings.out and not settings.shape):
-        raise UserError("--top-p and --verifier do not apply here, nor does --out without --shape")
+    if settings.top_p != 1 or settings.stop or settings.verifier or (settings.out and not settings.shape):
+        raise UserError("--top-p, --stop and --verifier do not apply here, nor does --out without --shape")
     with tempfile.TemporaryDirectory(dir=settings.out or None) as scratch:
         if settings.shape:
             settings = replace(settings, model=f"{scratch}/model", data=(f"{scratch}/problems.jsonl",))

@@ -22,6 +22,7 @@ from support.metrics import say
 from support.models import hub
 from support.outputs import atomic, runs
 from support.settings import require
+from support.training import ranking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ def export(settings: Settings) -> None:
         raise UserError(f"{settings.model} has scores that are not yet standardised; use its run's best/")
     net = model.load(folder, head=head, dtype=dtype, frozen=True)
     model.save(net, coat.load_tokenizer(folder), out, dtype)
-    for record in folder.glob("held_out_scores.json"):  # how well a reward model ranks
+    for record in folder.glob(ranking.FILE):  # how well a reward model ranks
         shutil.copy(record, out)
     if seen := overlap.trained_on(settings.model):
         atomic.write_text(out / overlap.FILE, (f"{entry}\n" for entry in sorted(seen)))
