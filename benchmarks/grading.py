@@ -13,12 +13,11 @@ import json
 import multiprocessing
 import time
 from pathlib import Path
-from typing import Any
 
+from support.data.fields import Row
 from support.grading import final_answer, is_correct
 from support.metrics import mean, table
 
-Row = dict[str, Any]
 GRADERS = {"ours": "support.grading.compare", "Math-Verify": "math_verify"}  # and what each must import
 
 

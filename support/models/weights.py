@@ -1,6 +1,5 @@
 """Read a model's weights one at a time, from a folder or from the ranks, with any adapters merged in."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -10,13 +9,14 @@ from torch import Tensor, nn
 
 from support.errors import UserError
 from support.models import adapters, hub, lora
+from support.models.adapters import Read
 from support.models.architecture import Architecture, read_architecture
 from support.training import ranks
 
 TABLES = EMBEDDING, OUTPUT = ("model.embed_tokens.weight", "lm_head.weight")
 
 
-def _stored(name: str) -> tuple[set[str], Callable[[str], Tensor]]:
+def _stored(name: str) -> tuple[set[str], Read]:
     """The names of a folder's tensors, and a reader of them that merges any adapters in."""
     folder = hub.model_folder(name)
     files = hub.tensor_files(folder)
@@ -50,9 +50,7 @@ def standardisation(name: str, arch: Architecture) -> tuple[float, float]:
     return mean - (read(bias).item() if bias in keys else 0), std
 
 
-def open_weights(
-    name: str, blank: Any, tokenizer: Any = None, new_head: bool = False
-) -> Callable[[str], Tensor]:
+def open_weights(name: str, blank: Any, tokenizer: Any = None, new_head: bool = False) -> Read:
     """Check that a checkpoint has every tensor of the model `blank`. Returns a reader of one by name."""
     keys, read_stored = _stored(name)
     shapes = {key: parameter.shape for key, parameter in blank.named_parameters()}
@@ -86,7 +84,7 @@ def open_weights(
     return read
 
 
-def rows_to_learn(blank: Any, tokenizer: Any, read: Callable[[str], Tensor]) -> list[int]:
+def rows_to_learn(blank: Any, tokenizer: Any, read: Read) -> list[int]:
     """The tokens whose rows LoRA trains in full: our own, and those that a reply needs and the base lacks.
 
     A token that was never trained has nearly the output row of another such token, or the mean row, or
@@ -110,7 +108,7 @@ def parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def whole_weights(model: nn.Module, dtype: torch.dtype) -> Callable[[str], Tensor]:
+def whole_weights(model: nn.Module, dtype: torch.dtype) -> Read:
     """A reader that gathers one weight from all ranks, with its adapter merged in. All ranks call it."""
     tensors = model.state_dict()
     return lambda name: lora.merged(

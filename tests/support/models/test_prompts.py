@@ -138,7 +138,7 @@ SAMPLING = {
 STAGES = {
     sample: SAMPLING,
     evaluate: SAMPLING,
-    search: SAMPLING,
+    search: SAMPLING | {"final_answer": "string:capwords"},
     distill: SAMPLING,
     rae: SAMPLING,
     reward: SAMPLING | TRAINING,

@@ -13,6 +13,7 @@ import evaluate
 import model
 import ppo
 import sft
+from support.data.problems import Problem
 from support.errors import UserError
 from support.models import hub
 from support.settings import Common
@@ -52,11 +53,8 @@ def thinker(folder, template, special=True, marks=("<think>", "</think>", "[THIN
 
 
 def taught(tokenizer, reply):
-    return [
-        *tokenizer.encode_prompt("5+6?"),
-        *tokenizer.encode_response(tokenizer.as_reply(reply)),
-        tokenizer.eos_id,
-    ]
+    example = sft.to_example(Problem("5+6?", "", extra={"response": reply}), tokenizer)
+    return example.prompt + example.response
 
 
 @pytest.mark.parametrize("special", [True, False])
