@@ -24,7 +24,7 @@ from support.metrics import table
 from support.models import hub
 from support.models.weights import parameters
 from support.settings import require, to_flags
-from support.training.ranks import compute_dtype, memory_of_each, shards
+from support.training.ranks import compute_dtype, shards
 
 GB = 1e9
 CPU_OVERHEAD = 0.8 * GB  # the libraries' own memory, outside torch's allocator
@@ -185,8 +185,12 @@ def describe(settings: Settings) -> Job:
         data = sum(750 + len(repr(start.problem)) + 4 * len(start.prefix) for start in starts)
     ranks = settings.plan_ranks or int(os.environ.get("WORLD_SIZE", "1"))
     device = "cuda" if settings.on_cuda() else "cpu"
-    card = settings.plan_gb * GB or memory_of_each(ranks, device) or 80 * GB
-    return Job(arch, settings, ranks, device, prompt, count_parameters(arch), data, card)
+    card = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks
+    if device == "cuda":
+        card = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else Job.card
+    return Job(
+        arch, settings, ranks, device, prompt, count_parameters(arch), data, settings.plan_gb * GB or card
+    )
 
 
 def show(settings: Settings) -> None:

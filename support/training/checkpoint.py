@@ -82,11 +82,6 @@ def prune(run: Path, keep: int) -> None:
         shutil.rmtree(draft)
 
 
-def checksums(folder: Path, names: Sequence[str]) -> dict[str, int | None]:
-    sums = ranks.divide(lambda share: [checksum(folder / name) for name in share], names)
-    return dict(zip(names, sums, strict=True))
-
-
 def save(run: Path, step: int, trained: Trained, describe: Callable[[Path], object]) -> None:
     """`describe` adds its own files to the folder."""
     folder = run / "checkpoint" / f"step-{step}"
@@ -98,7 +93,7 @@ def save(run: Path, step: int, trained: Trained, describe: Callable[[Path], obje
     writer = Writer(draft, per_thread_copy_ahead=0, single_file_per_rank=on_cpu)
 
     def publish() -> None:
-        atomic.write_json(draft / CHECKSUMS, sums)
+        atomic.write_json(draft / CHECKSUMS, dict(zip(names, sums, strict=True)))
         for log in LOGS:
             with suppress(OSError):  # a log that is absent, or cannot be written, must not cost the weights
                 atomic.sync(run / log)
@@ -109,20 +104,9 @@ def save(run: Path, step: int, trained: Trained, describe: Callable[[Path], obje
         ranks.on_first(lambda: atomic.empty_folder(draft))
         ranks.on_first(lambda: describe(draft))
         dcp.save(state_of(trained), storage_writer=writer)
-        sums = checksums(draft, ranks.on_first(lambda: sorted(path.name for path in draft.iterdir())))
+        names = ranks.on_first(lambda: sorted(path.name for path in draft.iterdir()))
+        sums = ranks.divide(lambda share: [checksum(draft / name) for name in share], names)
         ranks.on_first(publish)
-
-
-def verify(folder: Path, earlier: int | None) -> None:
-    """Refuse a checkpoint whose bytes have changed: torch would load most such damage in silence."""
-    try:
-        expected = ranks.on_first(lambda: hub.read_json(folder / CHECKSUMS))
-        damaged = [name for name, crc in checksums(folder, list(expected)).items() if crc != expected[name]]
-    except UserError:
-        damaged = [CHECKSUMS]
-    if damaged:
-        then = f"continue from step {earlier}" if earlier else "start from the beginning"
-        raise RunError(f"{folder / damaged[0]} is damaged or missing; remove {folder} to {then}")
 
 
 def restore(run: Path, trained: Trained) -> int:
@@ -130,7 +114,10 @@ def restore(run: Path, trained: Trained) -> int:
     *earlier, step = [0, *ranks.on_first(lambda: saved_steps(run))]
     if step:
         folder = run / "checkpoint" / f"step-{step}"
-        verify(folder, earlier[-1])
+        share = slice(ranks.rank(), None, ranks.count())
+        for path in filter(None, ranks.gather(checkpoint_files.damaged(folder, share=share))):
+            then = f"continue from step {earlier[-1]}" if earlier[-1] else "start from the beginning"
+            raise RunError(f"{path} is damaged or missing; remove {folder} to {then}")
         state = state_of(trained)
         tensors = {
             name: {"model": both["model"], "optimizer": {"state": both["optimizer"]["state"]}}

@@ -8,6 +8,8 @@ import pickle
 import re
 import warnings
 import zlib
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +37,24 @@ def find(path: Path) -> Path | None:
     return path.resolve() if any(path.glob("*.distcp")) else None
 
 
-def checksum(path: Path) -> int | None:
-    if not path.is_file():
-        return None
+def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 24):
             crc = zlib.crc32(chunk, crc)
     return crc
+
+
+def damaged(folder: Path, files: Iterable[str] | None = None, share: slice = slice(None)) -> Path | None:
+    """The first of `files`, or of a `share` of all, whose bytes have changed. torch would often load it."""
+    path = folder / CHECKSUMS
+    with suppress(OSError, ValueError, KeyError):
+        expected = json.loads(path.read_text())
+        for file in sorted(files or expected)[share]:
+            if expected[file] != checksum(path := folder / file):
+                return path
+        return None
+    return path
 
 
 class Unpickler(pickle.Unpickler):
@@ -83,15 +95,11 @@ class Checkpoint:
             dcp.load(state, storage_reader=reader, no_dist=alone)
 
     def verify(self, prefix: str = "") -> None:
-        """Check the files that hold the tensors under `prefix`: torch would load most damage in silence."""
-        folder, places = self.folder, self.metadata.storage_data.items()
-        for file in {METADATA, *(place.relative_path for key, place in places if key.fqn.startswith(prefix))}:
-            try:
-                whole = json.loads((folder / CHECKSUMS).read_text())[file] == checksum(folder / file)
-            except (OSError, ValueError, KeyError):
-                file, whole = CHECKSUMS, False
-            if not whole:
-                raise UserError(f"{folder / file} is damaged or missing; name an earlier checkpoint")
+        """Check the files that hold the tensors under `prefix`."""
+        places = self.metadata.storage_data.items()
+        files = {place.relative_path for key, place in places if key.fqn.startswith(prefix)}
+        if path := damaged(self.folder, {METADATA, *files}):
+            raise UserError(f"{path} is damaged or missing; name an earlier checkpoint")
 
     def keys(self) -> list[str]:
         return [key.removeprefix(self.prefix) for key in self.shapes if key.startswith(self.prefix)]

@@ -57,13 +57,6 @@ def compute_dtype(precision: str, cuda: bool) -> torch.dtype:
     return torch.bfloat16 if bf16 else torch.float32
 
 
-def memory_of_each(ranks: int, device: str) -> float:
-    """Bytes that each of so many ranks would have here. It is 0 for a GPU that is absent."""
-    if device == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
-
-
 @functools.cache
 def warn_of_unused_gpu() -> None:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

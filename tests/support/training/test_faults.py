@@ -26,7 +26,7 @@ from support.errors import UserError
 from support.fast import fallback, prepacked
 from support.models import hub
 from support.outputs import atomic
-from support.training import checkpoint, dashboards, optimize, ranks
+from support.training import checkpoint, checkpoint_files, dashboards, optimize, ranks
 from tests.fixtures.faults import (
     SCRIPTS,
     Crash,
@@ -364,7 +364,7 @@ def test_old_checkpoints_go_only_once_the_new_one_is_whole(stage, monkeypatch):
     def remove(path, **named):
         if path.exists() and path.parent.name == "checkpoint":
             seen.append(checkpoint.saved_steps(stage.out))
-            checkpoint.verify(path.parent / f"step-{seen[-1][-1]}", None)
+            assert not checkpoint_files.damaged(path.parent / f"step-{seen[-1][-1]}")
         real(path, **named)
 
     monkeypatch.setattr(shutil, "rmtree", remove)
