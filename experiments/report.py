@@ -33,7 +33,7 @@ STAGE_NOTES = {
     "sft": "Format tuning (sft) imitates the demonstrations.",
     "reward": "The ORM (reward) learns to score right attempts above wrong ones; RM@k is how often the "
     "top-scored of k attempts is right.",
-    "round2_sft": "The base model is tuned afresh, on right answers from the policy that PPO trained.",
+    "round2_sft": "Round 2 tunes the base model afresh, on right answers from the policy that PPO trained.",
 }
 OUR_PAGE = re.compile(rb"<!doctype html>\n.*<title>nanosatori: ", re.DOTALL)
 OUR_FIGURE = re.compile(rb"<svg [^>]*" + re.escape(charts.STYLE.encode()))
@@ -55,7 +55,7 @@ def accuracy_chart(run: Run, data: str) -> str:
     models = run.results[data]
     settings = read_json(run.evaluated[next(iter(models))] / "settings.json")
     temperature = None if settings.get("responses") else settings.get("temperature")
-    name = {None: "", 0: "greedy"}.get(temperature, f"sampled at temperature {temperature}")
+    name = {None: "stored responses", 0: "greedy"}.get(temperature, f"sampled at temperature {temperature}")
     series = {name: [accuracy_point(x, figures) for x, figures in enumerate(models.values())]}
     if greedy := [accuracy_point(x, f["greedy"]) for x, f in enumerate(models.values()) if f["greedy"]]:
         series["greedy"] = greedy
@@ -98,7 +98,14 @@ def difficulty_charts(data: str, models: Mapping[str, Row]) -> list[str]:
         accuracy[name] = [accuracy_point(x, part) for x, part in found]
         length[name] = [Point(x, part["mean_tokens"]) for x, part in found if part["mean_tokens"] is not None]
     return [
-        chart(f"Accuracy by level: {data}", accuracy, "level", "accuracy, with 95% interval", levels, True),
+        chart(
+            f"Accuracy by level: {data}",
+            accuracy,
+            "level",
+            "accuracy, with 95% interval",
+            levels,
+            percent=True,
+        ),
         chart(f"Length by level: {data}", length, "level", "tokens per response", levels),
     ]
 

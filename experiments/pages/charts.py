@@ -1,5 +1,6 @@
 """Line and bar charts, drawn by matplotlib as SVG text. All have one size, so that they can be tiled."""
 
+import functools
 import html
 import io
 import math
@@ -56,7 +57,7 @@ def draw(axes: Any, points: Sequence[Point], index: int, bars: int) -> Any:
         axes.fill_between(x, low, high, color=ink, alpha=0.2, linewidth=0)
         return axes.plot(x, y, color=ink)[0]
     axes.vlines(x, low, high, color=ink, linewidth=1)
-    return axes.plot(x, y, "o-", color=ink)[0]
+    return axes.plot(x, y, "o-" if x[1:] else "D", color=ink)[0]
 
 
 def chart(
@@ -65,24 +66,34 @@ def chart(
     x_label: str,
     y_label: str,
     categories: Sequence[str] = (),
+    **kind: bool,
+) -> str:
+    """With nothing to draw it is "". A series takes its colour from its place, even after an empty one."""
+    finite = [tuple(Point(x, y, (*ends,)) for x, y, ends in s if math.isfinite(y)) for s in series.values()]
+    named = tuple(zip(series, finite, strict=True))
+    return render(title, named, (x_label, y_label), tuple(categories), **kind) if any(finite) else ""
+
+
+@functools.lru_cache(maxsize=200)  # a pipeline writes its page after every stage, and most charts stay
+def render(
+    title: str,
+    series: Sequence[tuple[str, Sequence[Point]]],
+    labels: tuple[str, str],
+    categories: Sequence[str],
     percent: bool = False,
     bars: bool = False,
     log: bool = False,
 ) -> str:
-    """With nothing to draw it is "". A series takes its colour from its place, even after an empty one."""
     from matplotlib import figure, style, ticker
 
-    series = {name: [p for p in points if math.isfinite(p.y)] for name, points in series.items()}
-    if not any(series.values()):
-        return ""
     with style.context(["default", Path(__file__).with_name("charts.mplstyle")]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         sheet = figure.Figure(figsize=(WIDTH / 72, HEIGHT / 72))
-        axes = sheet.add_subplot(xlabel=x_label, ylabel=y_label)
+        axes = sheet.add_subplot(xlabel=labels[0], ylabel=labels[1])
         sheet.suptitle(printable(title, 38), x=0.02, y=0.98, ha="left")
         marks = {
             name: draw(axes, points, index, len(series) * bars)
-            for index, (name, points) in enumerate(series.items())
+            for index, (name, points) in enumerate(series)
             if points
         }
         if any(marks):
@@ -97,7 +108,7 @@ def chart(
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:g}")
         else:
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
         if percent:
             axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%" if -1e-9 < y < 1 + 1e-9 else "")
         sheet.savefig(svg := io.StringIO(), format="svg")

@@ -21,15 +21,16 @@ def gather(runs: Sequence[Run], labels: Sequence[str]) -> Results:
         searches = {"search": run.folder / "search"} if is_current(run.folder, "search") else {}
         for model, path in (run.evaluated | searches).items():
             settings = settings_in(path)
-            name = label if path == run.folder else f"{label}/{model}" if runs[1:] else model
-            name += f": {settings['method']}, {settings['samples']} samples" if "method" in settings else ""
+            kind = f"{settings['method']} ({settings['samples']})" if "method" in settings else model
+            name = label if path == run.folder else f"{label}/{kind}" if runs[1:] else kind
             for data, figures in read_json(path / "results.json").items():
                 found.setdefault(data, {})[name] = figures | {"settings": settings}
     return found
 
 
 def overview(results: Results) -> str:
-    return table([{"model": name} | table_row(d, row) for d in results for name, row in results[d].items()])
+    rows = [(data, name, row | {"checks": {}}) for data in results for name, row in results[data].items()]
+    return table([{"model": name} | table_row(data, row) for data, name, row in rows])  # checks come below
 
 
 def verdict(figures: Row) -> str:
@@ -84,7 +85,7 @@ def sections(results: Results) -> Iterator[Section]:
     yield "Are the checks real?", note, grid(check_cards(results), "answers")
     note = (
         "A line is a model's accuracy with its responses cut off at each token limit. An outside search is "
-        "a point, at the mean number of tokens that it generated. pass@k needs several samples a problem."
+        "a diamond, at the mean number of tokens that it generated. pass@k needs several samples a problem."
     )
     panels = (panel for data, models in results.items() for panel in token_charts(data, models))
     yield "What the tokens buy", note, grid(panels)

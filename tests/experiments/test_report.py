@@ -265,7 +265,7 @@ def test_models_are_lines_against_tokens_and_a_search_is_a_point(tmp_path):
     curve, (point,) = drawn(svg, "line2d")
     assert [round(y_values(svg)(y)) for _, y in [*curve[-3:], point]] == [0, 50, 50, 75]
     assert np.interp(np.log(11.5), np.log([8, 12]), [curve[-3][0], curve[-2][0]]) == pytest.approx(point[0])
-    assert "search: vote, 4 samples" in page.texts
+    assert "vote (4)" in page.texts
 
 
 def test_an_evaluation_from_before_the_checks_were_counted_opens(tmp_path):
