@@ -9,6 +9,7 @@ from experiments.pages.answers import Section, card, grid, table
 from experiments.pages.charts import Point, chart, curves, escape
 from experiments.workflow.folders import Row, Run, is_current, read_json, settings_in
 from support.outputs.tables import rejected_shares, table_row
+from support.training import ranking
 
 Results = Mapping[str, Mapping[str, Row]]  # {data: {model: its entry in results.json}}
 SIGNIFICANCE = 0.01
@@ -100,7 +101,8 @@ def check_curves(log: Sequence[Row]) -> str:
 
 def orm_chart(folder: Path) -> str:
     """How the kept checkpoint of a reward run scores held-out responses."""
-    scores = read_json(folder / "best" / "held_out_scores.json")
+    stored = read_json(folder / "model" / ranking.FILE) or read_json(folder / "best" / ranking.FILE)
+    scores = {kind: stored[kind] for kind in ("right", "wrong") if stored.get(kind)}
     edges = np.histogram_bin_edges([score for some in scores.values() for score in some], bins=16)
     series = {
         kind: list(map(Point, (edges[:-1] + edges[1:]) / 2, np.histogram(some, edges)[0] / len(some)))

@@ -24,6 +24,7 @@ MAIN = {
     "mean_tokens": ("Response length", "tokens per response"),
     "reflections_plain": ("Reflections, from problems", "uses per response"),
     "mean_tokens_plain": ("Response length, from problems", "tokens per response"),
+    "first_attempt_accuracy": ("First attempts", "accuracy"),
     "reward": ("Reward", "mean reward"),
 }
 SUPERVISED = {"loss": ("Loss", "loss"), "rm_at_k": ("RM@k", "accuracy")}

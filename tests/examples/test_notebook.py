@@ -8,8 +8,9 @@ from tests.fixtures.tiny import ROOT
 
 TINY = {
     "experiments.toy": "--steps 120 --width 32 --layers 1 --lr 1e-2 --train-problems 150 --test-problems 10",
-    "sft": "--steps 100 --batch-size 8 --lr 5e-3",
-    "sample": "--limit 60 --samples 8 --max-new-tokens 50",
+    "synth": "--limit 100",
+    "sft": "--steps 60 --batch-size 8 --lr 5e-3",
+    "sample": "--limit 40 --samples 8 --max-new-tokens 50",
     "reward": "--steps 2",
     "ppo": "--steps 1 --rollout-size 16 --max-new-tokens 50",
     "evaluate": "--samples 4 --max-new-tokens 50",
@@ -27,7 +28,7 @@ def test_the_notebook_has_no_outputs_and_its_cells_train_show_and_plot(tmp_path,
         exec("".join(cell["source"]), names)
         if cell["metadata"].get("tags") == ["parameters"]:
             names |= {"OUT": str(tmp_path), "CHANGES": TINY}
-    assert "m<|reflect|>\033[0m Check: " in capsys.readouterr().out
+    assert "m<|reflect|>\033[0m " in capsys.readouterr().out
     for title in ("held-out scores", "attempts and checks", "against tokens: toy", "pass@k: toy"):
         assert f"{title}</title>" in "".join(shown)
     assert "sft on toy" in shown[-1] and (tmp_path / "report.html").exists()

@@ -176,6 +176,7 @@ def test_every_curve_that_the_pages_ask_for_is_one_that_a_real_run_logs(monkeypa
         lambda title, rows, keys, *a, **k: asked.update(keys) or charts.curves(title, rows, keys, *a, **k),
     )
     pages = {name: Page(report.write(folder)) for name, folder in REAL.items()}
+    assert "PPO's attempts and checks" in pages["ppo"].texts and "wrong" in pages["reward"].texts
     assert asked <= {key for name in REAL for key in real_row(name)}
     legend = {label.text for label in pages["ppo"].chart("Accuracy by data file").findall(".//{*}text")}
     assert {"problems", "mine", "mine, validation"} <= legend
@@ -262,7 +263,8 @@ def test_models_are_lines_against_tokens_and_a_search_is_a_point(tmp_path):
     atomic.write_json(tmp_path / "search" / "settings.json", {"method": "vote", "samples": 4})
     page = Page(report.write(tmp_path))
     svg = page.chart("Accuracy against tokens: sums")
-    curve, (point,) = drawn(svg, "line2d")
+    diamond = svg.findall(".//{*}g[@id='axes_1']//{*}use")[-1]
+    curve, point = line(svg), (float(diamond.get("x")), float(diamond.get("y")))
     assert [round(y_values(svg)(y)) for _, y in [*curve[-3:], point]] == [0, 50, 50, 75]
     assert np.interp(np.log(11.5), np.log([8, 12]), [curve[-3][0], curve[-2][0]]) == pytest.approx(point[0])
     assert "vote (4)" in page.texts
