@@ -112,7 +112,13 @@ def run_stages(waiting: list[Stage], settings: Settings, on_finish: Callable[[],
             ready = (s for s in waiting if not any(other is not s and s.reads(other) for other in unmade))
             if len(running) < settings.jobs and (stage := next(ready, None)):
                 waiting.remove(stage)
-                running[start(stage, settings)] = stage
+                try:
+                    stage.check_orm()
+                    running[start(stage, settings)] = stage
+                except UserError as error:
+                    failed.append(stage)
+                    log_of(stage).write_text(f"{error}\n")
+                    print(f"{log_of(stage)}: {error}", file=sys.stderr, flush=True)
                 continue
             if not running:
                 return failed

@@ -173,6 +173,7 @@ def run(settings: Settings) -> None:
             if done and finished[stage.name]["command"] == stage.command() and not stage.outdated():
                 print("finished earlier; skipped")
                 continue
+            stage.check_orm()
             began = time.monotonic()
             launch(stage, settings.ranks)  # the script refuses to go on with other settings or inputs
             seconds = finished[stage.name]["seconds"] if done else round(time.monotonic() - began, 1)

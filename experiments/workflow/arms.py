@@ -116,7 +116,8 @@ def stage_folder(out: Path, _: str, table: str, values: dict[str, Any]) -> Path:
     stored = folders.settings_in(old)
     if stored and "defaults_version" not in stored and not Stage("", table, values | {"out": old}).outdated():
         return old
-    return named(dataclasses.asdict(kind(**values)), {}, fingerprints.content)
+    changing = dict.fromkeys(former_defaults(kind))  # a default that has changed, or depends on LoRA, counts
+    return named(dataclasses.asdict(kind(**values)), changing, fingerprints.content)
 
 
 def arm_stages(recipe: Tables, arm: Arm, settings: stages.Settings) -> list[Stage]:

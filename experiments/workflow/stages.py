@@ -27,6 +27,7 @@ from support.data.sources import local_file
 from support.errors import UserError
 from support.outputs import fingerprints
 from support.settings import FREE, INPUT, SHARED, Count, Precision, Whole, build, from_table, marked, to_flags
+from support.training import ranking
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = {
@@ -100,6 +101,11 @@ class Stage:
     def settings(self) -> Any:
         """As its script will read them."""
         return build(SCRIPTS[self.table].Settings, self.values)
+
+    def check_orm(self) -> None:
+        """Just before PPO starts. Unattended, it must not learn from an ORM that has itself learnt nothing."""
+        if self.table.endswith("ppo") and (chosen := self.settings()).orm and chosen.orm_weight:
+            ranking.check(chosen.orm, strict=True)
 
     def launched(self, ranks: int) -> bool:
         """By torchrun? A script that takes no --device runs as one process."""

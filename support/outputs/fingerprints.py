@@ -27,9 +27,12 @@ def noted(source: str, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, A
 
 def model_files(path: Path) -> list[Path]:
     """The files that decide what a local model is. A README beside them does not."""
+    if (path / hub.ADAPTER).is_file():  # its base counts too
+        path = hub.model_folder(str(path))
     for folder in (path, path / "model"):
         if weights := list(folder.glob("*.safetensors*")):
-            return sorted(weights + [folder / name for name in hub.DESCRIPTION if (folder / name).is_file()])
+            described = (folder / name for name in (*hub.DESCRIPTION, hub.ADAPTER))
+            return sorted([*weights, *filter(Path.is_file, described)])
     checkpoint = checkpoint_files.find(path)
     return list(checkpoint.glob(checkpoint_files.CHECKSUMS)) if checkpoint else []
 
