@@ -103,7 +103,7 @@ class Stage:
         return build(SCRIPTS[self.table].Settings, self.values)
 
     def check_orm(self) -> None:
-        """Just before PPO starts. Unattended, it must not learn from an ORM that has itself learnt nothing."""
+        """Called just before the stage starts: PPO must not be rewarded by an ORM that has learnt nothing."""
         if self.table.endswith("ppo") and (chosen := self.settings()).orm and chosen.orm_weight:
             ranking.check(chosen.orm, strict=True)
 

@@ -122,13 +122,15 @@ def test_arms_share_a_stage_only_if_all_that_leads_to_it_is_the_same():
 
 
 def test_a_stored_folder_is_found_but_only_for_the_very_model_that_made_it(tmp_path):
-    def folder(model):
-        return arms.stage_folder(tmp_path / "stages", "", "sft", {"model": model, "lora_rank": 4, "seed": 1})
+    def folder(model, **more):
+        return arms.stage_folder(
+            tmp_path / "stages", "", "sft", dict(model=model, lora_rank=4, seed=1, **more)
+        )
 
     first, second = (str(write_jsonl(tmp_path / name / "model.safetensors", []).parent) for name in "ab")
     for model, size in ((first, 2 << 20), (second, 3 << 20)):  # the same first megabyte
         os.truncate(f"{model}/model.safetensors", size)
-    assert folder(first) != folder(second)
+    assert folder(first) != folder(second) and folder(first) != folder(first, lr=2e-5)
     stored = tmp_path / "stages" / "sft-80e2e046e4"  # as version 0.3.0 named the folder of both
     write_jsonl(stored / "settings.json", [{"inputs": {"model": fingerprints.content(first)}}])
     assert folder(first) == stored != folder(second)
@@ -177,7 +179,8 @@ def in_process(monkeypatch):
 
 def test_the_arms_and_the_searches_run_on_a_users_task_with_no_box(tmp_path, monkeypatch, in_process):
     ablations.main(
-        letters_task(tmp_path, monkeypatch) + flags(only=["no_rae", "vote_4", "best_of_4"], seeds=0)
+        letters_task(tmp_path, monkeypatch)
+        + flags(only=["no_rae", "vote_4", "best_of_4"], seeds=0, set="search.final_answer=builtins:str")
     )
     rows = {row["arm"]: row for row in read_jsonl("out/figures.jsonl")}
     assert list(rows) == ["full", "format_tuned", "no_rae", "vote_4", "best_of_4"]

@@ -1,6 +1,7 @@
 """The toy recipe through every stage at a tiny size, and the planning of the other recipes."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -303,3 +304,34 @@ def test_a_replaced_file_outdates_its_stage_however_it_is_named(tmp_path, monkey
     assert not stage.outdated()
     write_jsonl(file, [{"answer": "22", "response": "1"}])
     assert stage.outdated()
+
+
+def test_the_manuals_short_recipe_plans_all_of_round_1(tmp_path):
+    (text,) = re.findall(r"```toml\n(pipeline = .*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)
+    (recipe := tmp_path / "short.toml").write_text(text)
+    planned = {name: stage.settings() for name, stage in plan(recipe).items()}
+    assert [name for name in planned if "/" not in name] == ["synth", "sft", "sample", "reward", "rae", "ppo"]
+    assert (planned["synth"].critic, planned["rae"].after_solution) == ("verifier", True)
+    for change in ("synth.continuation=prefill", "rae.after_solution=false"):
+        assert not plan(recipe, "--set", change)["rae"].settings().after_solution
+
+
+@pytest.mark.parametrize(
+    "change", ["critic=http://me:s3cret@host/v1", "model=https://host/v1?key=s3cret", "api_key_env=sk-s3cret"]
+)
+def test_a_dry_run_shows_no_secret(tmp_path, capsys, change):
+    with pytest.raises(SystemExit, match="2"):
+        pipeline.main(flags(config=TOY, out=tmp_path, dry_run=True, set=f"synth.{change}"))
+    assert "s3cret" not in "".join(capsys.readouterr())
+
+
+def test_ppo_is_not_started_with_an_orm_that_has_learnt_nothing(tmp_path, monkeypatch, in_process, capsys):
+    words = letters_task(tmp_path, monkeypatch)
+    (tmp_path / "recipe.toml").write_text(
+        "pipeline = {verifier = 'letters:check', evaluate_base = false}\nppo = {}\n"
+        "reward = {steps = 1, lr = 1e-9, samples = 32, temperature = 1, max_new_tokens = 8}"
+    )
+    with pytest.raises(SystemExit, match="2"):
+        pipeline.main(words)
+    assert re.search("error: --orm out/reward (has learnt nothing|ranks by chance)", capsys.readouterr().err)
+    assert not (tmp_path / "out" / "ppo").exists()

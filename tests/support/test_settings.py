@@ -449,3 +449,14 @@ def test_an_evaluation_is_graded_again_by_an_edited_verifier(tuned, tmp_path, mo
         evaluate.main(flags(model=tuned, data=data, out="out", verifier="moody:check", max_new_tokens=1))
         hashes.add(json.loads((tmp_path / "out/settings.json").read_text())["code_hashes"]["--verifier"])
     assert len(hashes) == 2
+
+
+def test_an_adapter_is_its_base_and_its_config_too(tmp_path):
+    base, seen = write_model(tmp_path / "base"), set()
+    config = write_jsonl(tmp_path / "adapter/adapter_config.json", [{"base_model_name_or_path": str(base)}])
+    (tmp_path / "adapter/adapter_model.safetensors").touch()
+    for file in (config, base / "model.safetensors", config):
+        with file.open("ab") as stream:
+            stream.write(b" ")
+        seen.add(fingerprints.content(str(config.parent)))
+    assert len(seen) == 3
