@@ -79,6 +79,8 @@ def overlay(recipe: Tables, arm: Arm, lora_rank: int) -> Tables:
             raise UserError(f"arm {arm.name}: unknown table {name}{nearest(name, stages.SCRIPTS)}")
     names = [name for name in recipe | arm.tables if name not in arm.skip]
     tables = {name: recipe.get(name, {}) | arm.tables.get(name, {}) for name in names}
+    if tables.get("search", {}).get("method", "vote") != "vote":
+        tables["search"].pop("final_answer", None)  # the task's, but only a vote takes it
     for name in set(arm.scale) & set(tables):
         kind = stages.SCRIPTS[name].Settings
         given = ({"lora_rank": lora_rank} if hasattr(kind, "lora_rank") else {}) | tables[name]

@@ -6,10 +6,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from experiments import pipeline
+from experiments import pipeline, report
 from experiments.workflow import folders, stages
 from support import settings
 from support.errors import UserError
@@ -22,7 +23,7 @@ TOY = str(ROOT / "recipes" / "toy.toml")
 TINY = """
     toy.steps=120 toy.width=32 toy.layers=1 toy.lr=1e-2 toy.train_problems=150 toy.test_problems=20
     sft.steps=100 sft.batch_size=8 sft.lr=5e-3 sample.samples=8 sample.max_new_tokens=50
-    reward.steps=2 ppo.steps=2 ppo.rollout_size=8 ppo.max_new_tokens=50 distill.max_new_tokens=50
+    reward.steps=10 ppo.steps=2 ppo.rollout_size=8 ppo.max_new_tokens=50 distill.max_new_tokens=50
     round2_sft.steps=2 round2_ppo.steps=1 round2_ppo.rollout_size=2 round2_ppo.max_new_tokens=50
     evaluate.max_new_tokens=50
 """.split()  # noqa: SIM905
@@ -131,12 +132,13 @@ def test_a_recipe_may_make_data_and_evaluate_nothing(tmp_path, base, capsys):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Stages run in this process, which saves importing torch for each."""
+    """Stages run in this process, which saves importing torch for each, and no report is drawn."""
 
     def launch(stage, _):
         stages.SCRIPTS[stage.table].main(settings.to_flags(stage.values))
 
     monkeypatch.setattr(pipeline, "launch", launch)
+    monkeypatch.setattr(pipeline, "report", SimpleNamespace(write=str))
 
 
 def test_a_finished_stage_is_not_skipped_once_its_input_has_changed(tmp_path, base, in_process, capsys):
@@ -164,7 +166,7 @@ def tuning(tmp_path, base, in_process):
 def test_the_figures_of_a_replaced_model_are_never_reported(tuning, capsys):
     def reported():
         results = json.loads((out / "results.json").read_text())
-        assert ("<td>sft</td><td>sums</td>" in (out / "report.html").read_text()) == ("sft" in results)
+        assert ("<td>sft</td><td>sums</td>" in report.write(out).read_text()) == ("sft" in results)
         return list(results)
 
     out = tuning["out"]
