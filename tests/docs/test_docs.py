@@ -31,7 +31,7 @@ def test_every_link_and_every_function_named_exists(page):
 
 
 def test_the_defaults_in_the_reference_are_the_scripts():
-    rows = re.findall(r"^\| `(\w+)\.py` \| (`--.*) \|$", (ROOT / "docs" / "settings.md").read_text(), re.M)
+    rows = re.findall(r"^\| `(\w+)\.py` \| (`--.*) \|$", (ROOT / "docs" / "training.md").read_text(), re.M)
     assert len(rows) == 7
     for script, listed in rows:
         kind = importlib.import_module(script).Settings
