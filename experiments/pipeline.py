@@ -40,7 +40,7 @@ FILES = ("results.json", "stages.json", "planned.json")
 
 def check_inputs(plan: Sequence[Stage], out: Path, whole: bool = False) -> None:
     """Find a bad setting, file or model now, not after the stages before it have run."""
-    outside = {}  # what the stages read and none of them makes
+    outside: dict[tuple[str, str], list[str]] = {}  # what the stages read and none of them makes
     for stage in plan:
         if isinstance(chosen := stage.settings(), Common):
             prompts.check_flags(chosen)

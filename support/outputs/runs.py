@@ -79,7 +79,7 @@ def record_code(path: Path, source: list[Path]) -> dict[str, Any]:
 def code_hashes(settings: Any) -> dict[str, str]:
     """Of our source that a script runs, and of the user's that a setting names as module:name."""
     sources = {"nanosatori": own_source(settings)}
-    roots = [Path(at).absolute() for at in (ROOT, *sys.path, "")]
+    roots = [ROOT, *(Path(at).absolute() for at in (*sys.path, ""))]
     for name, value in vars(settings).items():
         if match := re.fullmatch(r"([\w.]+?)(\.py)?:\w+", str(value)):
             sources[flag(name)] = sorted(fingerprints.imported(match[1], *roots))
