@@ -30,8 +30,8 @@ def gather(runs: Sequence[Run], labels: Sequence[str]) -> Results:
 
 
 def overview(results: Results) -> str:
-    rows = [(data, name, row | {"checks": {}}) for data in results for name, row in results[data].items()]
-    return table([{"model": name} | table_row(data, row) for data, name, row in rows])  # checks come below
+    rows = [{"model": name} | table_row(data, row) for data in results for name, row in results[data].items()]
+    return table([{key: row[key] for key in row if "rejected" not in key} for row in rows])  # they come below
 
 
 def verdict(figures: Row) -> str:
