@@ -155,8 +155,10 @@ def prefilled(
     if common:
         opening = batches.pad([prompts[0][:common]], device)
         _, shared = policy.prefill(opening, torch.tensor([common], device=device))
-    budget = min(settings.micro_tokens, CPU_PREFILL) if device.type == "cpu" else settings.micro_tokens
-    for chosen in batches.group_by_length([len(prompt) - common for prompt in prompts], budget):
+    budget, free = settings.micro_tokens, 0  # a GPU's budget is for memory, and each row copies the opening
+    if device.type == "cpu":
+        budget, free = min(budget, CPU_PREFILL), common
+    for chosen in batches.group_by_length([len(prompt) - free for prompt in prompts], budget):
         rests = [prompts[index][common:] for index in chosen]
         lengths = torch.tensor([len(rest) for rest in rests], device=device)
         logits, kv = policy.prefill(batches.pad(rests, device), lengths, shared)

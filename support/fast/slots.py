@@ -31,9 +31,7 @@ def fitting(arch: Any, settings: Any, size: int, prompt: int, held: float, card:
     none, one = (sum(needs(arch, settings, size, prompt, slots, True).values()) for slots in (0, 1))
     spare = card - overhead(count) - 0.2e9 - 1.04 * (held + none)  # torch keeps some freed memory
     slots = min(MOST, max(1, int(SHARE * spare / (one - none))))
-    return slots - slots % min(
-        16, 1 << slots.bit_length() - 1
-    )  # a round number, which a few bytes seldom move
+    return slots - slots % min(16, 1 << slots.bit_length() - 1)  # round, so that a few bytes seldom move it
 
 
 def overhead(count: int) -> float:
@@ -46,7 +44,8 @@ def choose(arch: Any, settings: Any, size: int, prompt: int, coming: float = 0) 
     free, card = torch.cuda.mem_get_info()
     others = card - free - torch.cuda.memory_reserved() - overhead(ranks.count())
     ours = card - others if others > 1e9 else card  # another program may have a part of the card
-    held = torch.cuda.memory_allocated() + coming
+    exact = torch.cuda.memory_stats().get("requested_bytes.all.current")  # without the allocator's rounding
+    held = (exact or torch.cuda.memory_allocated()) + coming
     return announced(fitting(arch, settings, size, prompt, held, ours, ranks.count()))
 
 

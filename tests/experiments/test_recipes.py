@@ -49,7 +49,7 @@ def read(recipe, *words):
     return stages.read_tables(settings.read_recipe(chosen.config), chosen.set, chosen.config), chosen
 
 
-def needs(stage, planned, ranks):
+def needs(stage, planned, ranks, gb):
     """Bytes on a GPU. Any stage's sampling is PPO's rollout alone, and any stage's training its update."""
     given = stages.SCRIPTS[stage.table].Settings(**stage.values)
 
@@ -60,7 +60,7 @@ def needs(stage, planned, ranks):
 
     def phases(name, like, prompt=PROMPT):
         return plan.memory(
-            plan.Job(ARCHITECTURES[kind(name)], like, ranks, "cuda", prompt, SIZES[kind(name)])
+            plan.Job(ARCHITECTURES[kind(name)], like, ranks, "cuda", prompt, SIZES[kind(name)], card=gb * 1e9)
         )
 
     def like_ppo(**values):
@@ -94,7 +94,7 @@ def needs(stage, planned, ranks):
             slots = given.critic_slots or given.slots
             held.append(sampler(given.critic, slots, given.critic_max_new_tokens, drafts))
     else:
-        held.append(sampler(given.model, given.slots, given.max_new_tokens))
+        held.append(sampler(given.model, given.slots or 16, given.max_new_tokens))  # 0 takes what fits
     weights, working = zip(*held, strict=True)
     most = max(map(sum, held)) if getattr(given, "in_turn", False) else sum(weights) + max(working)
     return plan.slots.overhead(1) + 1.06 * most  # with the allocator's reserve
@@ -106,7 +106,7 @@ def too_large(recipe, *words, gb=80):
     plans = [stages.pipeline_stages(tables, chosen)]
     if chosen.small:
         plans += [arms.arm_stages(tables, arm, chosen) for arm in ARMS.values()]
-    found = [(s.name, needs(s, planned, chosen.ranks) / 1e9) for planned in plans for s in planned]
+    found = [(s.name, needs(s, planned, chosen.ranks, gb) / 1e9) for planned in plans for s in planned]
     return {name: round(size) for name, size in found if size > gb}
 
 
@@ -136,22 +136,29 @@ def test_the_evening_has_a_recipe_for_each_smaller_card(card, gb):
     assert card != "t4" or read(recipe)[1].precision == "fp32"
 
 
-def planned_gb(name, words, ranks=1):
+def planned_job(name, words, ranks=1, gb=80):
     given, name = settings.parse(ppo.Settings, "ppo", ["--device", "cuda", *words]), f"2.5-{name}"
-    job = plan.Job(ARCHITECTURES[name], given, ranks, "cuda", PROMPT, SIZES[name])
-    return max(sum(parts.values()) for parts in plan.memory(job).values()) / 1e9
+    return plan.Job(ARCHITECTURES[name], given, ranks, "cuda", PROMPT, SIZES[name], card=gb * 1e9)
+
+
+def planned_gb(name, words):
+    return max(sum(parts.values()) for parts in plan.memory(planned_job(name, words)).values()) / 1e9
 
 
 def test_the_table_of_models_and_cards_is_what_the_plan_says():
+    def cell(name, gb, ranks, precision):
+        for way, rank in (("all weights", 0), ("LoRA", 16)):
+            words = f"--orm R --max-new-tokens 1024 --precision {precision} --lora-rank {rank}".split()
+            if not plan.too_large(job := planned_job(name, words, ranks, gb)):
+                update = sum(plan.memory(job)["update"].values()) / 1e9
+                return f"{way}: {update:.0f} GB, {plan.slots_of(job)} slots"
+        return "no"
+
     cards = [(15, 1, "fp32"), (24, 1, "bf16"), (80, 1, "bf16"), (80, 8, "bf16")]
-    ways = {"all weights": "", "LoRA": "--lora-rank 16", "LoRA, `--slots 16`": "--lora-rank 16 --slots 16"}
-    rows = re.findall(r"^\| ([\d.]+B) \| (.*) \|$", manual("scale.md"), re.M)
-    assert len(rows) == 4
-    for name, cells in rows:
-        for cell, (gb, ranks, precision) in zip(cells.split(" | "), cards, strict=True):
-            common = f"--orm R --max-new-tokens 1024 --precision {precision}"
-            sizes = {way: planned_gb(name, f"{common} {more}".split(), ranks) for way, more in ways.items()}
-            assert cell == next((f"{way}: {size:.0f} GB" for way, size in sizes.items() if size <= gb), "no")
+    expected = [
+        (name, " | ".join(cell(name, *card) for card in cards)) for name in ("0.5B", "1.5B", "3B", "7B")
+    ]
+    assert re.findall(r"^\| ([\d.]+B) \| (.*) \|$", manual("scale.md"), re.M) == expected
 
 
 def test_the_task_examples_fit_the_card_that_their_page_names():
