@@ -210,6 +210,8 @@ def test_every_stage_of_the_evening_runs_on_tiny_models(tmp_path, monkeypatch, c
     changes += [
         "split.held_out=3",
         "synth.limit=3",
+        "reward.steps=5",
+        "reward.lr=0.1",
         "ppo.steps=2",
         "ppo.rollout_size=8",
         "ppo.snapshot_every=1",
