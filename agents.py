@@ -59,9 +59,8 @@ def local_agent(name: str, settings: sample.Sampling, instructed: bool, in_turn:
         if not requests:  # with `in_turn`, calling policy() would load the model for nothing
             return []
         prompts, seeds = [encode(request) for request in requests], [request.seed for request in requests]
-        groups = sample.generate(
-            policy(), prompts, seeds, tokenizer.stop_ids, dataclasses.replace(settings, samples=count)
-        )
+        stops, each = sample.stops(tokenizer, settings), dataclasses.replace(settings, samples=count)
+        groups = sample.generate(policy(), prompts, seeds, stops, each)
         return [[tokenizer.decode(row.ids) if row.finished else None for row in group] for group in groups]
 
     return reply
@@ -85,9 +84,11 @@ def served_agent(server: client.Server, settings: sample.Sampling) -> Agent:
             for n in range(count)
         ]
         system = settings.system if all(r.is_problem for r in requests) else ""
-        replies = client.complete_all(
-            server, calls, settings.temperature, settings.top_p, settings.max_new_tokens, system
+        sampling: dict[str, object] = {"temperature": settings.temperature, "top_p": settings.top_p}
+        sampling |= {"max_tokens": settings.max_new_tokens} | (
+            {"stop": settings.stop} if settings.stop else {}
         )
+        replies = client.complete_all(server, calls, sampling, system)
         groups = [replies[start : start + count] for start in range(0, len(replies), count)]
         if count > 1 and settings.temperature and any(replies) and all(len(set(g)) == 1 for g in groups):
             say(f"warning: {server.url} gave each problem {count} equal samples; it may ignore --temperature")

@@ -387,7 +387,7 @@ def assemble_team(settings: Settings, texts: instructions.Texts = instructions.D
         sampling = sample.Sampling(
             **{each.name: getattr(settings, each.name) for each in fields(sample.Sampling)}
             | {"temperature": settings.critic_temperature, "max_new_tokens": settings.critic_max_new_tokens}
-            | {"slots": settings.critic_slots or settings.slots}
+            | {"slots": settings.critic_slots or settings.slots, "stop": ()}
         )
         speaker = agent(settings.critic, settings.critic_name, critic_key, sampling, instructed=True)
         critic = critics.by_model(speaker, texts["critic"])

@@ -150,20 +150,23 @@ LOSING = 0.2  # the weight of a losing move: enough to teach what is legal, and 
 Parts = list[tuple[str, float]]  # pieces of a text, each with its weight in the loss
 
 
-def attempt(numbers: Numbers, first: Move, rng: random.Random) -> Parts:
-    """Make the `first` move, then play to the end: a winning move if there is one, or else any."""
+def attempt(numbers: Numbers, first: Move) -> Parts:
+    """Make the `first` move, then play to the end in one fixed way: a winning move, or else a sum.
+
+    So two attempts that differ are two first moves, and a retry has only to choose another.
+    """
     move, left = first
     weight = 1.0 if first in winning_moves(numbers) or len(left) == 1 else LOSING
     parts = [(move, weight), (f"-> {spell(left)}", 1.0)]
     if len(left) == 1:
         return parts
-    return [*parts, (";", 1.0), *attempt(left, rng.choice(winning_moves(left) or moves(left)), rng)]
+    return [*parts, (";", 1.0), *attempt(left, (winning_moves(left) or moves(left))[0])]
 
 
 def lesson(puzzle: Numbers, rng: random.Random) -> Parts:
     """One attempt, whose first move is often a winning one."""
     first = rng.choice(winning_moves(puzzle) if rng.random() < 0.4 else moves(puzzle))
-    return [(question(puzzle), 0.0), *attempt(puzzle, first, rng), (END, 1.0)]
+    return [(question(puzzle), 0.0), *attempt(puzzle, first), (END, 1.0)]
 
 
 # The base model
@@ -243,18 +246,17 @@ def train_base(puzzles: Sequence[Numbers], steps: int, width: int, seed: int) ->
     return base
 
 
-def write_puzzles(out: Path, for_method: Sequence[Numbers], for_base: Sequence[Numbers]) -> None:
+def write_puzzles(out: Path, puzzles: Sequence[Numbers]) -> None:
     def row(puzzle: Numbers) -> dict[str, str]:
         return {"problem": question(puzzle), "answer": spell(puzzle)}
 
-    rng = random.Random(0)
     files = {
-        "train": list(map(row, for_method)),
+        "train": list(map(row, puzzles)),
         "validation": list(map(row, listed(VALIDATION))),
         "game24": list(map(row, listed(TEST))),
         "solutions": [  # by the solver, for a plain chain of thought to compare the method with
-            row(puzzle) | {"response": " ".join(text for text, _ in attempt(puzzle, first, rng))}
-            for puzzle in [*for_method, *for_base]
+            row(puzzle) | {"response": " ".join(text for text, _ in attempt(puzzle, first))}
+            for puzzle in puzzles
             for first in winning_moves(puzzle)
         ],
     }
@@ -269,21 +271,19 @@ def write_puzzles(out: Path, for_method: Sequence[Numbers], for_base: Sequence[N
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Write the Game of 24's puzzles, and train a base model.")
     parser.add_argument("--out", type=Path, required=True, help="gets model/ and the files of puzzles")
-    parser.add_argument("--steps", type=int, default=5000, help="updates of the base model")
+    parser.add_argument("--steps", type=int, default=4000, help="updates of the base model")
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0, help="decides the first weights and the lessons")
     args = parser.parse_args(argv)
     if (args.out / "model").exists():
         return print(f"{args.out} is finished; to train another base, give another --out")
 
-    # The method gets puzzles that the base has not seen, so that it meets failures as it will in the test.
     puzzles = training_puzzles()
-    for_method, for_base = puzzles[: len(puzzles) // 4], puzzles[len(puzzles) // 4 :]
     try:
-        write_puzzles(args.out, for_method, for_base)
+        write_puzzles(args.out, puzzles)
     except OSError as error:
         parser.exit(2, f"error: {error}\n")
-    model.save(train_base(for_base, args.steps, args.width, args.seed), make_tokenizer(), args.out / "model")
+    model.save(train_base(puzzles, args.steps, args.width, args.seed), make_tokenizer(), args.out / "model")
 
 
 if __name__ == "__main__":

@@ -215,9 +215,7 @@ def connect(server: Server) -> Server:
 def complete_all(
     server: Server,
     calls: Sequence[tuple[str, Sequence[int]]],
-    temperature: float,
-    top_p: float,
-    max_tokens: int,
+    sampling: dict[str, Any],
     system: str = "",
 ) -> list[str | None]:
     """The reply to each (message, seed), in order; None where it was cut off or refused."""
@@ -229,9 +227,7 @@ def complete_all(
         turns = [{"role": "system", "content": system}] if system else []
         body = {
             "messages": [*turns, {"role": "user", "content": text}],
-            "max_tokens": max_tokens,
-            "temperature": temperature,
-            "top_p": top_p,
+            **sampling,
             "seed": zlib.crc32(repr(tuple(seed)).encode()) >> 1,
         }
         try:
@@ -256,7 +252,7 @@ def complete_all(
         if set(replies) == {""}:
             raise RunError(f"{server.url}: all {len(calls)} replies were empty; {_ADVICE}")
         if not any(replies):
-            say(f"warning: {server.url} finished none of {len(calls)} replies within {max_tokens} tokens")
+            say(f"warning: {server.url} finished none of {len(calls)} replies within the token limit")
     if refusals:
         say(f"warning: {len(refusals)} of {len(calls)} requests were refused, such as {refusals[0]}")
     return replies

@@ -80,7 +80,7 @@ def test_nothing_trains_on_a_held_out_puzzle_in_any_order(task):
 
     held_out = puzzles("validation") | puzzles("game24")
     assert len(held_out) == 200
-    assert puzzles("train") < puzzles("solutions") == set(game24.training_puzzles())
+    assert puzzles("train") == puzzles("solutions") == set(game24.training_puzzles())
     assert puzzles("solutions").isdisjoint(order for p in held_out for order in itertools.permutations(p))
     assert all(
         game24.verifier(row["response"], row["answer"]) for row in read_jsonl(task / "solutions.jsonl")

@@ -16,6 +16,7 @@ from support.synthesis import client
 from tests.fixtures.helpers import flags
 from tests.fixtures.tiny import read_jsonl, write_jsonl
 
+SAMPLING = {"temperature": 0.3, "top_p": 0.9, "max_tokens": 77}
 KEY = "sk-test/0123456789abcdef"
 
 
@@ -95,7 +96,7 @@ def serve(monkeypatch):
 def ask(mock, texts=("q",), **changes):
     calls = [(text, [number]) for number, text in enumerate(texts)]
     changes = {"key_variable": "OPENAI_API_KEY"} | changes
-    return client.complete_all(client.Server(mock.url, "only", **changes), calls, 0.3, 0.9, 77)
+    return client.complete_all(client.Server(mock.url, "only", **changes), calls, SAMPLING)
 
 
 def test_a_request_carries_the_settings_the_key_and_a_seed_of_its_own(serve):
@@ -104,7 +105,7 @@ def test_a_request_carries_the_settings_the_key_and_a_seed_of_its_own(serve):
     seeds = [body.pop("seed") for _, _, body in mock.seen]
     assert seeds[:2] == seeds[2:] and seeds[0] != seeds[1] and all(0 <= seed < 2**31 for seed in seeds)
     body = {"model": "only", "messages": [{"role": "user", "content": "q"}]}
-    body |= {"temperature": 0.3, "top_p": 0.9, "max_tokens": 77}
+    body |= SAMPLING
     assert mock.seen == [("/v1/chat/completions", f"Bearer {KEY}", body)] * 4
     assert ask(mock, []) == [] and mock.agents == {"nanosatori"}
 
