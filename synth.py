@@ -22,7 +22,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -99,8 +99,6 @@ class Settings(sample.Sampling):
         choose("repairs", self.repairs or (7 if self.fresh else 2))
         if self.stock_phrases is None:  # "Wait." would give the verdict before the reason for it
             choose("stock_phrases", self.critic != "verifier")
-        if self.fresh and (self.samples < 2 or self.temperature == 0):
-            raise UserError("a fresh retry needs --samples 2 or more, and --temperature above 0")
         if self.fresh and (self.ranker or self.verify_repairs):
             raise UserError("--ranker and --verify-repairs do not apply to --continuation fresh")
         if (self.order != "sampled" and not self.fresh) or (not self.reasons and self.critic != "verifier"):
@@ -334,15 +332,19 @@ def chains_of(drafts: Sequence[Draft], settings: Settings) -> list[list[Draft]]:
 
 
 def joined(chain: Sequence[Draft], team: Team) -> Draft:
-    """Reviewed attempts as one trajectory. It repeats its answer if the last reflection hides that."""
+    """Reviewed attempts as one trajectory, which ends by giving the answer again: its last step, or all.
+
+    From a restart state, the policy is graded only on what follows <|reflect|>, so that must hold the answer.
+    """
     last, work = chain[-1], [step for draft in chain for step in draft.settled]
     attempt, kind = last.settled[0].text, ("II-I", "III-I", "III-II")[min(len(chain) - 1, 2)]
-    for ending in ([], [Step(CONTINUE, steps.split_solution(attempt)[-1])], [Step(CONTINUE, attempt)]):
-        if team.judge(coat.join_steps(work + ending), last.job.problem)[0] == 1:
-            return replace(last, type=kind, settled=work, fresh=ending)
+    for answer in (steps.split_solution(attempt)[-1], attempt):
+        whole = [*work, Step(CONTINUE, answer)]
+        if all(team.judge(coat.join_steps(part), last.job.problem)[0] == 1 for part in (whole, whole[-2:])):
+            return replace(last, type=kind, settled=whole, fresh=[])
     raise UserError(
         f"the verifier accepts an answer to {last.job.problem.where} alone, but not after a reflection: it "
-        f"must grade the last answer in a text, such as this one: {coat.join_steps(work + ending)[-200:]!r}"
+        f"must grade the last answer in a text, such as this one: {coat.join_steps(whole)[-200:]!r}"
     )
 
 
@@ -372,7 +374,7 @@ def demonstration(draft: Draft) -> Row:
 
 
 def assemble_team(settings: Settings, texts: instructions.Texts = instructions.DEFAULT) -> Team:
-    def agent(name: str, served_as: str, key: str, sampling: sample.Sampling, instructed: bool) -> Agent:
+    def agent(name: str, served_as: str, key: str, sampling: Settings, instructed: bool) -> Agent:
         if not client.is_url(name):
             return agents.local_agent(name, sampling, instructed, settings.in_turn)
         server = client.Server(name, served_as, key, settings.concurrency, settings.timeout, settings.retries)
@@ -384,10 +386,12 @@ def assemble_team(settings: Settings, texts: instructions.Texts = instructions.D
     elif re.fullmatch(r"[\w.]+:\w+", settings.critic):
         critic = critics.by_function(settings.critic)
     else:
-        sampling = sample.Sampling(
-            **{each.name: getattr(settings, each.name) for each in fields(sample.Sampling)}
-            | {"temperature": settings.critic_temperature, "max_new_tokens": settings.critic_max_new_tokens}
-            | {"slots": settings.critic_slots or settings.slots, "stop": ()}
+        sampling = replace(
+            settings,
+            temperature=settings.critic_temperature,
+            max_new_tokens=settings.critic_max_new_tokens,
+            slots=settings.critic_slots or settings.slots,
+            stop=(),
         )
         speaker = agent(settings.critic, settings.critic_name, critic_key, sampling, instructed=True)
         critic = critics.by_model(speaker, texts["critic"])
@@ -422,6 +426,8 @@ def run(settings: Settings) -> None:
     require(settings, "model", "data", "out")
     if client.is_url(settings.model) and settings.continuation == "prefill":
         raise UserError("--continuation prefill needs a checkpoint as --model, not a server")
+    if settings.fresh and (settings.samples < 2 or settings.temperature == 0):
+        raise UserError("a fresh retry needs --samples 2 or more, and --temperature above 0")
     prompts.check_flags(settings)
     texts = instructions.read(settings.instructions)
     ranks.start(settings)

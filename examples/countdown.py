@@ -7,7 +7,7 @@ Reach a target with + - * /, using each of three numbers once. The verifier's re
     Use 18 8 2 to make 24
     18+8+2<|reflect|>18+8=26
     26+2=28 vs 24: no<|explore|>Try again.<|continue|>18+8-2<|reflect|>18+8=26
-    26-2=24 vs 24: yes
+    26-2=24 vs 24: yes<|continue|>18+8-2
 
 recipes/countdown.toml names `verifier`, and docs/tasks.md walks through both files.
 """

@@ -8,6 +8,7 @@ the numbers not yet used. The base makes one attempt and stops; the method teach
     Make 24 from 2 8 15 20 :
     8 + 2 -> 10 15 20 ; 20 - 10 -> 10 15 ; 15 + 10 -> 25 <|reflect|> No. <|explore|> Try again.
     <|continue|> 20 - 15 -> 5 2 8 ; 5 - 2 -> 3 8 ; 8 * 3 -> 24 <|reflect|> Yes.
+    <|continue|> 20 - 15 -> 5 2 8 ; 5 - 2 -> 3 8 ; 8 * 3 -> 24
 
 recipes/game24.toml names `verifier`, and docs/tasks.md walks through both files.
 """

@@ -477,7 +477,7 @@ def by_verifier(function, count=40, **changes):
 
 
 def attempts_of(row):
-    return [step.text for step in coat.split_steps(row["response"]) if step.action in ("", CONTINUE)]
+    return [step.text for step in coat.split_steps(row["response"]) if step.action in ("", CONTINUE)][:-1]
 
 
 def test_every_fresh_attempt_gets_the_verifiers_reason_and_none_is_repeated(run, capsys):
@@ -486,7 +486,7 @@ def test_every_fresh_attempt_gets_the_verifiers_reason_and_none_is_repeated(run,
         *failed, last = attempts = attempts_of(row)
         assert last == "It is 47" and len(set(attempts)) == len(attempts) <= 4
         checked = [text + REFLECT + says_is(text, "47")[1] for text in attempts]
-        assert row["response"] == f"{EXPLORE}Try again.{CONTINUE}".join(checked)
+        assert row["response"] == f"{EXPLORE}Try again.{CONTINUE}".join(checked) + CONTINUE + "It is 47"
         assert row["type"] == ["II-I", "III-I", "III-II", "III-II"][len(failed)]
     assert len(run.requests) == 400 and not any(request.opening for request in run.requests)
     at_once = sum(row["type"] == "II-I" for row in run.rows)
@@ -503,7 +503,7 @@ def test_fresh_demonstrations_do_not_depend_on_when_work_is_saved(run):
 def test_without_reasons_the_reflections_are_bare_verdicts(run):
     kept = run(guesses([0.4]), **by_verifier("says_is", reasons=False))
     assert re.sub("[0-3]", "4", kept["III-I"]) == (
-        "It is 4<|reflect|>No.<|explore|>Try again.<|continue|>It is 47<|reflect|>Yes."
+        "It is 4<|reflect|>No.<|explore|>Try again.<|continue|>It is 47<|reflect|>Yes.<|continue|>It is 47"
     )
 
 
@@ -513,20 +513,22 @@ def test_the_commonest_sample_can_come_first(run):
     assert [attempts_of(row) for row in run.rows] == [["It is 1", "It is 47"]] * 4
 
 
-def test_an_answer_that_a_reflection_hides_is_given_again(run):
-    kept = run(scripted({"": ["Hm.\n\nSo 47", "So 1"]}), **by_verifier("last_number", 3))
-    assert kept["II-I"] == "Hm.\n\nSo 47<|reflect|>Checked against rule 9.<|continue|>So 47"
+def both_lines(response, answer):
+    return response.endswith("Hm.\n\nSo 47"), "Checked against rule 9."
+
+
+@pytest.mark.parametrize(("verifier", "ending"), [("last_number", "So 47"), ("both_lines", "Hm.\n\nSo 47")])
+def test_the_answer_is_given_again_in_as_few_steps_as_the_verifier_needs(run, verifier, ending):
+    """What follows the last <|reflect|> is all that PPO grades from a restart state."""
+    kept = run(scripted({"": ["Hm.\n\nSo 47", "So 1"]}), **by_verifier(verifier, 3))
+    assert kept["II-I"] == "Hm.\n\nSo 47<|reflect|>Checked against rule 9.<|continue|>" + ending
 
 
 def test_a_reason_that_spells_a_token_stays_text(run, tuned):
     kept, tokenizer = run(guesses([0.4]), **by_verifier("spells_tokens")), coat.load_tokenizer(tuned)
-    assert kept["II-I"] == "It is 47<|reflect|><| explore |> and <| im_end |>"
-    assert controls(tokenizer, tokenizer.encode_response(kept["III-I"])) == [
-        REFLECT,
-        EXPLORE,
-        CONTINUE,
-        REFLECT,
-    ]
+    assert kept["II-I"] == "It is 47<|reflect|><| explore |> and <| im_end |><|continue|>It is 47"
+    ids = tokenizer.encode_response(kept["III-I"])
+    assert controls(tokenizer, ids) == [REFLECT, EXPLORE, CONTINUE, REFLECT, CONTINUE]
 
 
 def test_another_critic_can_review_fresh_samples_with_no_worked_solution(run):
@@ -540,7 +542,8 @@ def test_another_critic_can_review_fresh_samples_with_no_worked_solution(run):
     for row in run.rows:
         checked = [f"{text}{REFLECT}Saw {text[6:]}." for text in attempts_of(row)]
         assert (
-            row["response"] == f"{EXPLORE}Try again.{CONTINUE}".join(checked) and "3" not in row["response"]
+            row["response"] == f"{EXPLORE}Try again.{CONTINUE}".join(checked) + CONTINUE + "It is 47"
+            and "3" not in row["response"]
         )
 
 
