@@ -16,6 +16,7 @@ from typing import Any, Self
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from support import signals
 from support.data.responses import VerifierError
 from support.errors import RunError, UserError
 from support.metrics import Progress, peak_memory_gb, say
@@ -23,7 +24,6 @@ from support.models import hub
 from support.models.tokenizer import BaseTokenizer
 from support.outputs import atomic, runs
 from support.settings import Training, require
-from support.signals import deferred_signals
 from support.training import checkpoint_files, dashboards, ranks
 from support.training.checkpoint_files import CHECKSUMS, checksum, saved_steps
 from support.training.optimize import Trained, check_room
@@ -222,12 +222,15 @@ class Run:
         # These two faults reach every rank, before a step's updates or after them all. Others may not.
         in_log = isinstance(error, OSError) and Path(str(error.filename)).name in LOGS
         unsaved = (in_log or isinstance(error, VerifierError)) and self.updated > self.saved
+        stop = max(signals.caught, default=0)  # one that came after the last step, as the model was written
         try:
             if unsaved and update_count(self.trained) == self.updates:  # the weights are that step's
                 self.save()
                 say(f"saved after step {self.saved}")
         finally:
             self.held.__exit__(kind, error, trace)
+        if stop and not error:  # or a pipeline would go on to its next stage
+            raise SystemExit(128 + stop)
 
     def restore(self, trained: Trained, total: int, config: dict[str, Any], tokens: BaseTokenizer) -> range:
         """Load the run's newest checkpoint, or else that of --start-from. Returns the steps left, from 1.
@@ -246,7 +249,7 @@ class Run:
             self.row = hub.read_json(run / "checkpoint" / f"step-{done}" / _UNLOGGED, required=False)
         self.progress = Progress("step", total, done - bool(self.row))
         self.show = self.held.enter_context(dashboards.opened(settings.log_to, run, done))
-        self.caught = self.held.enter_context(deferred_signals())
+        self.caught = self.held.enter_context(signals.deferred_signals())
         if "peak_memory_gb" in self.row:  # the row is whole, and only writing it failed
             self.end_step()
         return range(done if self.row else done + 1, total + 1)

@@ -239,6 +239,14 @@ def test_a_signal_during_a_save_does_not_cost_another_step(stage, monkeypatch):
     stage.assert_continues(saved=[2, 3])
 
 
+def test_a_signal_while_the_model_is_written_is_not_lost(stage, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        before_call(patch, model, "save", 1, lambda: signal.raise_signal(signal.SIGTERM))
+        stage.run()
+    assert (stage.out / "model").is_dir() and not signals.caught
+    stage.assert_continues(saved=[4])
+
+
 def test_a_second_ctrl_c_stops_at_once_even_inside_a_save(stage, monkeypatch, capsys):
     def press():
         signal.raise_signal(signal.SIGINT)
