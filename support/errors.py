@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+# In the words of torch's CUDA and CPU allocators, and of cuBLAS.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+
 
 class UserError(Exception):
     """A mistake in a flag, a file or a model. Scripts exit with status 2."""
@@ -25,19 +28,13 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {matches[0]}?" if matches else ""
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """In the words of torch's CUDA and CPU allocators, of cuBLAS, and of Python."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
-
-
 @contextmanager
 def memory_advice(doing: str, advice: str) -> Iterator[None]:
     """Turn running out of memory into the name of the setting to lower."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise
         raise RunError(
             f"out of memory while {doing}: {advice}, and run the command again to continue"

@@ -1,4 +1,4 @@
 """Hugging Face model folders: their configs, weights, tokenizers and chat templates.
 
-It may import `outputs`, `training` and `fast`. The transformer itself is in model.py.
+It may import `data`, `grading`, `outputs`, `training` and `fast`. The transformer itself is in model.py.
 """

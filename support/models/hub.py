@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from support.data.fields import MAX_DEPTH, is_too_deep
 from support.errors import UserError, hub_refusal
 from support.metrics import say
 from support.outputs import atomic
@@ -24,7 +25,6 @@ from support.training import checkpoint_files, ranks
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
 SHARD_BYTES = 5 * 10**9
-DEEPEST = 100  # levels of nesting in a JSON file
 DESCRIPTION = (  # what we read of a model, besides its weights
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -113,7 +113,7 @@ def is_described(folder: Path) -> bool:
 
 @cache
 def download(name: str, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import snapshot_download, utils
 
     watched = weights and ranks.rank() == 0 and sys.stderr.isatty()
     if hidden := not watched and not utils.are_progress_bars_disabled():
@@ -122,8 +122,6 @@ def download(name: str, weights: bool) -> Path:
     others = ["*/*", "consolidated*"]  # the same weights in other layouts
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=others))
-    except errors.GatedRepoError:
-        raise UserError(f"{name} is gated: accept its terms, and log in with `hf auth login`") from None
     except Exception as error:  # the client raises its own, its HTTP library's and OS errors
         reason = hub_refusal(error)
         raise UserError(f"{name} is not a folder here, and the hub did not give it: {reason}") from None
@@ -141,12 +139,8 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
         raise UserError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid JSON, or nested too deeply: {error}") from None
-    level = [value]
-    for _ in range(DEEPEST):
-        inside = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
-        level = [item for items in inside for item in items]
-    if level or not isinstance(value, dict):
-        raise UserError(f"{path}: expected a JSON object, nested at most {DEEPEST} deep")
+    if not isinstance(value, dict) or is_too_deep(value):
+        raise UserError(f"{path}: expected a JSON object, nested at most {MAX_DEPTH} deep")
     return value
 
 

@@ -28,17 +28,15 @@ def _template_of(name: str, tokenizer: BaseTokenizer, system: str = "") -> str:
     return chat_templates.self_contained(source, {role: tokenizer.special(role) for role in roles}, system)
 
 
-def render(name: str, tokenizer: BaseTokenizer, **turns: str) -> str:
-    """The turns that are not empty, by role, in the checkpoint's chat template as transformers renders it."""
-    return chat_templates.render(_template_of(name, tokenizer), {r: t for r, t in turns.items() if t}, name)
-
-
 def chat_frame(name: str, tokenizer: BaseTokenizer, with_reply: bool = False, system: str = "") -> list[str]:
     """The markup around a user's message (and a reply) in the checkpoint's own chat template."""
-    frame = render(name, tokenizer, system=system, user=GAP, assistant=GAP if with_reply else "").split(GAP)
+    template = _template_of(name, tokenizer)
+    turns = {"system": system, "user": GAP, "assistant": GAP if with_reply else ""}
+    frame = chat_templates.render(template, {r: text for r, text in turns.items() if text}, name).split(GAP)
     if len(frame) != (3 if with_reply else 2):
         raise UserError(f"{name}: its chat template does not show each message once")
-    if system.strip() not in "".join(frame) and render(name, tokenizer, system=GAP, user=GAP).count(GAP) < 2:
+    is_shown = system.strip() in "".join(frame)
+    if not is_shown and chat_templates.render(template, {"system": GAP, "user": GAP}, name).count(GAP) < 2:
         raise UserError(f"--system: the chat template of {name} has no place for a system turn")
     return frame
 

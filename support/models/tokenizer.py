@@ -188,11 +188,6 @@ class BaseTokenizer:
             fitted[row] = trained.mean(dim=0) + (mix - mix.mean()) @ trained / (2 * self.old_size**0.5)
         return fitted
 
-    def chat_template(self) -> str:
-        """Our prompt in Jinja, so that transformers and vLLM give the model what it was trained on."""
-        end = str(self.backend.id_to_token(self.eos_id))
-        return self.rewriter or chat_templates.for_prompt(self.prompt.split(PLACE), self.trims, end)
-
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tokenizer's files. Returns the token ids that config.json should state."""
         named = {role: self.special(role) for role in ("bos_token", "pad_token", "unk_token")}
@@ -200,28 +195,20 @@ class BaseTokenizer:
         stated = (role for role in roles if role != "unk_token")
         ids: dict[str, Any] = {f"{role}_id": self.backend.token_to_id(roles[role]) for role in stated}
         roles["eos_token"], ids["eos_token_id"] = str(self.backend.id_to_token(self.eos_id)), self.stop_ids
+        template = chat_templates.for_prompt(self.prompt.split(PLACE), self.trims, roles["eos_token"])
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "chat_template": self.chat_template(),
+            "chat_template": self.rewriter or template,  # so transformers and vLLM prompt it as we do
             MARKER: self.prompt,
         }
-        optional = {
-            TRIMS: self.trims,
-            _REWRITER: self.rewriter,
-            VERIFIER: self.verifier,
-            _THINKER: self.thinker,
-        }
-        config |= {key: value for key, value in optional.items() if value}
+        optional = {TRIMS: self.trims, _REWRITER: self.rewriter, _THINKER: self.thinker}
+        config |= {key: value for key, value in (optional | {VERIFIER: self.verifier}).items() if value}
         stored = json.loads(self.backend.to_str())
         for token in stored["added_tokens"]:  # vLLM would drop a special token from the text that it returns
             token["special"] &= token["content"] not in self.controls
-        sampling = {
-            "do_sample": True,
-            "temperature": self.temperature,
-            "top_k": 0,
-        }  # unset, top_k would be 50
+        sampling = {"do_sample": True, "temperature": self.temperature, "top_k": 0}  # its default is 50
         stops = {"stop_strings": self.stop_strings} if self.stop_strings else {}
         atomic.write_text(folder / "tokenizer.json", [json.dumps(stored, ensure_ascii=False)])
         atomic.write_json(folder / "tokenizer_config.json", config | roles)
@@ -273,9 +260,7 @@ def read_files(
     config = special | config if "added_tokens_decoder" in config else config | special  # as transformers
     checkpoints = [begun for run in runs if run and (begun := hub.checkpoint_of(run))]
     for begun in reversed(checkpoints):
-        with contextlib.suppress(
-            UserError, KeyError
-        ):  # it is damaged, as the run will say, or has no adapters
+        with contextlib.suppress(UserError, KeyError):  # damaged, as the run will say, or without adapters
             stored = checkpoint_files.Checkpoint(begun)
             (config[_ROWS],) = stored.shapes[stored.prefix + "model.embed_tokens.lora.ids"]
     if hub.is_described(folder):

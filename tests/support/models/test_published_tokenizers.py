@@ -252,7 +252,7 @@ def test_a_gated_model_says_how_to_get_it(tmp_path, monkeypatch):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        with pytest.raises(UserError, match="o/gated is gated.*log in"):
+        with pytest.raises(UserError, match="o/gated .*it is gated.*log in"):
             coat.load_tokenizer("o/gated")
         server.shutdown()
 
