@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import dataclasses
 import difflib
+import functools
 import importlib.util
 import inspect
 import json
@@ -168,6 +169,7 @@ def require(settings: Any, *names: str) -> None:
         raise UserError(f"missing {', '.join(missing)}; see --help")
 
 
+@functools.cache
 def explanations(kind: type) -> dict[str, str]:
     """Each field's comment, read from the source of the dataclass and of its parents."""
     found: dict[str, str] = {}

@@ -63,9 +63,9 @@ def replayed(
     `any_span`: the step costs no more at the longest span, so one graph serves them all.
     """
     inputs = torch.zeros(2, len(logits), dtype=torch.long, device=logits.device)
-    ways: dict[tuple[int, int], Work] = {}
 
-    def prepare(rows: int, span: int) -> Work:
+    @functools.cache
+    def prepared(rows: int, span: int) -> Work:
         def work() -> None:
             logits[:rows] = step(inputs[0, :rows], inputs[1, :rows], span)
 
@@ -74,24 +74,19 @@ def replayed(
             way()
             return logits[:rows].bfloat16()  # a graph may pick other kernels, which round differently
 
-        graph: list[Work] = []
-
-        def replay() -> None:
-            if not graph:
-                graph.append(capture(work))
-                logits.zero_()  # the check must see what the graph gives, not what the warm-up left
-            graph[0]()
+        @functools.cache
+        def graph() -> Work:
+            replay = capture(work)
+            logits.zero_()  # the check must see what the graph gives, not what the warm-up left
+            return replay
 
         failed_before = fallback.OUTCOMES.get("CUDA graphs")
-        return work if failed_before else fallback.choose("CUDA graphs", replay, work, probe)
+        return work if failed_before else fallback.choose("CUDA graphs", lambda: graph()(), work, probe)
 
     def run(tokens: Tensor, positions: Tensor, span: int) -> Tensor:
         live = len(tokens)
         inputs[0, :live], inputs[1, :live], inputs[:, live:] = tokens, positions, 0
-        bucket = row_bucket(live, len(logits)), longest if any_span else span_bucket(span, longest)
-        if bucket not in ways:
-            ways[bucket] = prepare(*bucket)
-        ways[bucket]()
+        prepared(row_bucket(live, len(logits)), longest if any_span else span_bucket(span, longest))()
         return logits[:live]
 
     return run

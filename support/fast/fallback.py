@@ -29,7 +29,7 @@ def choose(name: str, fast: F, plain: F, probe: Callable[[F], Tensor]) -> F:
     return plain if fault else fast
 
 
-def noise(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+def noise(*shape: int, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:
     """Fixed random numbers for a probe, which leave torch's own generator alone."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(*shape, generator=generator).to(device, dtype)

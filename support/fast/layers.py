@@ -29,7 +29,7 @@ def fp32_product() -> Multiply:
     """torch gives fp32 to MKL. bf16 goes to oneDNN as it is."""
     if not cpu.mkl_leaves_avx512_idle() or not torch.backends.mkldnn.is_available():
         return F.linear
-    x, weight = (fallback.noise(48, rows, device=torch.device("cpu")).T for rows in (3, 32))
+    x, weight = (fallback.noise(48, rows).T for rows in (3, 32))
     plain: Multiply = F.linear
     return fallback.choose("oneDNN multiplies", onednn_product, plain, lambda way: way(x, weight))
 

@@ -25,15 +25,12 @@ def packed_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @functools.cache
 def cpu_linear() -> Callable[[Tensor, Tensor | None], Linear]:
-    x, weight, bias = (
-        fallback.noise(*shape, device=torch.device("cpu")) for shape in ((3, 64), (32, 64), (32,))
-    )
+    x, weight, bias = (fallback.noise(*shape) for shape in ((3, 64), (32, 64), (32,)))
     return fallback.choose("packed weights", packed_linear, plain_linear, lambda make: make(weight, bias)(x))
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """x -> x W' + b"""
-    suits = (
-        weight.is_cpu and weight.numel() >= ONEDNN_FROM and (weight.dtype == torch.float32 or cpu.has_bf16())
-    )
-    return (cpu_linear() if suits and torch.backends.mkldnn.is_available() else plain_linear)(weight, bias)
+    suits = weight.is_cpu and weight.numel() >= ONEDNN_FROM and torch.backends.mkldnn.is_available()
+    is_native = suits and (weight.dtype == torch.float32 or cpu.has_bf16())
+    return (cpu_linear() if is_native else plain_linear)(weight, bias)

@@ -114,8 +114,6 @@ def same(stored: Any, now: Any, source: Any) -> bool:
     if isinstance(now, list):
         return len(stored) == len(now) and all(map(same, stored, now, source))
     unread = now == source != "" and stored.startswith("rows:")
-    if stored in (now, source) or unread:
+    if stored in (now, source) or unread or stored == fingerprint(source):
         return True
-    return stored == fingerprint(source) or (
-        os.path.isdir(source) and stored == sampled_hash(model_files(Path(source)))
-    )
+    return os.path.isdir(source) and stored == sampled_hash(model_files(Path(source)))

@@ -27,6 +27,7 @@ from support.settings import DEFAULTS, FREE, INPUT, Training, flag, former_defau
 from support.training import checkpoint_files, ranks
 
 A = TypeVar("A")
+Record = dict[str, Any]  # what a settings.json holds
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[2]
 ADVICE = "nothing was overwritten; choose another --out"
@@ -62,7 +63,7 @@ def own_source(settings: Any) -> list[Path]:
     return sorted([*fingerprints.imported(module, ROOT), *ROOT.glob("recipes/synthesis/*.toml")])
 
 
-def record_code(path: Path, source: list[Path]) -> dict[str, Any]:
+def record_code(path: Path, source: list[Path]) -> Record:
     """The commit, and a file beside `path` with any uncommitted edits. A new file counts only in `source`."""
     diff = ("diff", "--no-ext-diff", "--no-color", "--binary", "--src-prefix=a/", "--dst-prefix=b/")
     committed = os.fsdecode(git("ls-tree", "-rz", "--name-only", "HEAD")).split("\0")[:-1]
@@ -86,7 +87,7 @@ def code_hashes(settings: Any) -> dict[str, str]:
     return {name: fingerprints.whole_hash(filter(Path.is_file, files)) for name, files in sources.items()}
 
 
-def refuse_edited(stored: dict[str, Any], settings: Any, besides: Sequence[str] = ()) -> None:
+def refuse_edited(stored: Record, settings: Any, besides: Sequence[str] = ()) -> None:
     """What one version of the code made must not pass for another's. An older record has no hashes."""
     then = {} if os.getenv(KEEP) == "1" else stored.get("code_hashes", {})
     for name, now in code_hashes(settings).items():
@@ -95,7 +96,7 @@ def refuse_edited(stored: dict[str, Any], settings: Any, besides: Sequence[str] 
             raise UserError(f"the source of {name} has changed since {settings.out} was made; {advice}")
 
 
-def changes(stored: dict[str, Any], record: dict[str, Any], kind: type) -> list[str]:
+def changes(stored: Record, record: Record, kind: type) -> list[str]:
     """The settings that differ and matter. One that an older run lacks counts as its default then."""
     free, found, stored = marked(kind, FREE), [], former_defaults(kind) | stored
     for field in dataclasses.fields(kind):
@@ -134,12 +135,10 @@ def refuse_reserved(out: Path) -> None:
             raise UserError(f"--out {out}: {path.name}/ belongs to the run {path.parent}; {ADVICE}")
 
 
-def compare(
-    path: Path, script: str, settings: Any, results: list[Path]
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def compare(path: Path, results: list[Path], script: str, settings: Any) -> tuple[Record, Record]:
     """The record at `path`, if it has made any of `results`, and that of `settings`, which must agree."""
     kind = type(settings)
-    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "script": script}
+    record: Record = {"format_version": FORMAT_VERSION, "script": script}
     record |= json.loads(json.dumps(dataclasses.asdict(settings)))
     record["inputs"] = {name: fingerprints.content(record[name]) for name in sorted(marked(kind, INPUT))}
     refuse_foreign(path, results)
@@ -174,7 +173,7 @@ def compare(
 
 def check_and_record(path: Path, script: str, settings: Any, results: list[Path]) -> None:
     """The record keeps the code that began the work, and lists any other that continued it."""
-    stored, record = compare(path, script, settings, results)
+    stored, record = compare(path, results, script, settings)
     code, hashes = record_code(path, own_source(settings)), code_hashes(settings)
     first = {key: stored.get(key) for key in code} if stored else code
     later = stored.get("continued_with", [])
@@ -184,10 +183,10 @@ def check_and_record(path: Path, script: str, settings: Any, results: list[Path]
     atomic.write_json(path, record | begun_by | {"continued_with": later, "code_hashes": hashes})
 
 
-def starting_point(settings: Training, script: str) -> tuple[Path, dict[str, Any]]:
+def starting_point(settings: Training, script: str) -> tuple[Path, Record]:
     """The checkpoint that --start-from names, and its run's record, which a checkpoint moved away lacks."""
     name = f"--start-from {settings.start_from}"
-    folder = checkpoint_files.find(Path(os.path.expanduser(settings.start_from)))
+    folder = hub.checkpoint_of(settings.start_from)
     if not folder or not folder.name.removeprefix("step-").isdigit():
         raise UserError(f"{name} is not a run with a checkpoint, or a checkpoint named step-N")
     run = folder.parents[1] if folder.parent.name == "checkpoint" else folder
@@ -236,13 +235,8 @@ def inspect(settings: Any, script: str, results: Sequence[str] | None) -> tuple[
 
 def check(settings: Any, script: str, results: Sequence[str] | None = None) -> None:
     """Refuse what `claim` would, before the data is read. It writes nothing. All ranks call this."""
-
-    def look() -> None:
-        record, made = inspect(settings, script, results)
-        compare(record, script, settings, made)
-
     fingerprints.READ.clear()
-    ranks.on_first(look)
+    ranks.on_first(lambda: compare(*inspect(settings, script, results), script, settings))
 
 
 @contextmanager
