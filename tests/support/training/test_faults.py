@@ -240,8 +240,13 @@ def test_a_signal_during_a_save_does_not_cost_another_step(stage, monkeypatch):
 
 
 def test_a_signal_while_the_model_is_written_is_not_lost(stage, monkeypatch):
+    def publish(draft, folder, real=atomic.publish):
+        if folder.name == "model":
+            signal.raise_signal(signal.SIGTERM)
+        real(draft, folder)
+
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        before_call(patch, model, "save", 1, lambda: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(atomic, "publish", publish)
         stage.run()
     assert (stage.out / "model").is_dir() and not signals.caught
     stage.assert_continues(saved=[4])
