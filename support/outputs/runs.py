@@ -270,12 +270,10 @@ def note_questions(log: Path, texts: Iterable[str], replace: bool = True) -> Non
 
 
 def _drop_stale(log: Path, texts: Sequence[str]) -> None:
-    """Drop a torn last row, and all values from the first one whose problem has changed."""
-    values, asked = list(atomic.read_log(log)), atomic.beside(log, ".asked")
-    kept = len(values) if not texts or len(values) <= len(texts) else 0
-    if asked.exists():
-        same = map(operator.eq, atomic.read_log(asked), map(overlap.digest, texts))
-        kept = sum(itertools.takewhile(bool, same))
+    """Drop a torn last row, and all values from the first one whose problem has changed or is not known."""
+    values, asked = list(atomic.read_log(log)), atomic.read_log(atomic.beside(log, ".asked"))
+    same = map(operator.eq, asked, map(overlap.digest, texts))
+    kept = sum(itertools.takewhile(bool, same)) if texts else len(values)
     if kept < len(values):
         say(f"{log} may not match the data as it is now read; redoing it from problem {kept + 1}")
     atomic.write_jsonl(log, values[:kept])

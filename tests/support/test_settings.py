@@ -18,6 +18,7 @@ import reward
 import sample
 import sft
 from support import metrics, settings
+from support.data.problems import Problem
 from support.errors import UserError
 from support.outputs import atomic, fingerprints, runs
 from tests.fixtures.helpers import demonstrations, flags, refusal
@@ -404,6 +405,14 @@ def test_only_our_own_files_beside_an_output_are_replaced_or_removed(tmp_path):
     for _ in range(2):
         runs.make_file(chosen, "sample", lambda log: runs.in_chunks(list, [1, 2], 1, log, "rows"))
     assert before.items() <= contents(tmp_path).items() and not (tmp_path / "out.partial").exists()
+
+
+def test_logged_work_whose_problems_are_not_known_is_redone(tmp_path):
+    """An early version logged by row number, and today's reader may skip rows that it kept."""
+    log = write_jsonl(tmp_path / "out.partial", ["a skipped row"])
+    items = list(enumerate([Problem("first", "1"), Problem("second", "2")]))
+    found = runs.in_chunks(lambda some: [row.problem for _, row in some], items, 1, log, "rows")
+    assert found == ["first", "second"]
 
 
 def test_a_modules_source_is_all_that_it_imports_from_its_own_folder(tmp_path):
