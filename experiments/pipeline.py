@@ -32,10 +32,12 @@ from support.models import hub, prompts
 from support.outputs import atomic, runs
 from support.outputs.tables import table_row
 from support.plugins import load_function
-from support.settings import Common, read_recipe, require
+from support.settings import Common, flag, read_recipe, require
 from support.synthesis import client, instructions
 
 FILES = ("results.json", "stages.json", "planned.json")
+FUNCTION = r"[\w.]+:\w+"
+NO_MODEL = f"rule|verifier|{FUNCTION}"  # the critics that need no checkpoint
 
 
 def check_inputs(plan: Sequence[Stage], out: Path, whole: bool = False) -> None:
@@ -45,6 +47,9 @@ def check_inputs(plan: Sequence[Stage], out: Path, whole: bool = False) -> None:
         if isinstance(chosen := stage.settings(), Common):
             prompts.check_flags(chosen)
         checker(stage.values.get("verifier", ""))
+        for key in ("critic", "final_answer"):
+            if re.fullmatch(FUNCTION, name := stage.values.get(key, "")):
+                load_function(name, flag(key))
         fields = [stage.values.get(f"{name}_field", "") for name in ("problem", "answer")]
         for key, names in stage.inputs().items():
             outside |= {(key, name): fields for name in names if not Path(name).is_relative_to(out)}
@@ -53,9 +58,7 @@ def check_inputs(plan: Sequence[Stage], out: Path, whole: bool = False) -> None:
             sum(1 for _ in islice(read_rows(name, *fields), None if whole else 1))
         elif key == "instructions":
             instructions.read(name)
-        elif key == "critic" and re.fullmatch(r"[\w.]+:\w+", name):
-            load_function(name, "--critic")
-        elif not client.is_url(name) and (key != "critic" or name not in ("rule", "verifier")):
+        elif not client.is_url(name) and (key != "critic" or not re.fullmatch(NO_MODEL, name)):
             hub.model_folder(name, weights=False)
 
 

@@ -61,6 +61,12 @@ class Settings(evaluate.Settings):
     step_tokens: Count = 256  # a step that has not ended by then ends there
     exploration: NonNegative = 1.0  # UCT's constant, on the scorer's scale
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, methods in ONLY_FOR.items():
+            if getattr(self, name) and self.method not in methods:
+                raise UserError(f"--method {self.method} uses no {flag(name)}: it is for {methods}")
+
 
 @dataclass
 class Searcher:
@@ -198,9 +204,6 @@ def load_searcher(settings: Settings, show: Sequence[Problem] = ()) -> Searcher:
 
 def run(settings: Settings) -> None:
     require(settings, "model", "data", "out", *([] if settings.method == "vote" else ["scorer"]))
-    for name, methods in ONLY_FOR.items():
-        if getattr(settings, name) and settings.method not in methods:
-            raise UserError(f"--method {settings.method} uses no {flag(name)}: it is for {methods}")
     ranks.start(settings)
     runs.check(settings, "search", evaluate.FILES)
     coat.stage_tokenizer(settings)  # it refuses a model whose verifier was forgotten

@@ -111,6 +111,8 @@ def test_several_ranks_launch_through_torchrun():
         ("[toy]\n[synth]\ncritic = 'absent:review'", "cannot import absent"),
         ("[toy]\n[synth]\ncritic = '/absent'", "/absent: no such model folder"),
         ("pipeline.test = 'a'\n[toy]\n[evaluate]\ndata = 'b'", "either --test or data in [evaluate]"),
+        ("[toy]\n[search]\nfinal_answer = 'absent:read'", "cannot import absent"),
+        ("[toy]\n[evaluate]\nforce_reflections = 1\n[search]\nmethod = 'beam'", "no --force-reflections"),
         ("[toy]\n[distill]", "[distill] has no model"),
         ("[toy]\n[sft]\ndata = 'absent.jsonl'", "absent.jsonl"),
         ("[toy]\n[ppo]\norm = '/absent'", "/absent: no such model folder"),
