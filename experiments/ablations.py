@@ -199,6 +199,7 @@ def link_stages(folder: Path, plan: Sequence[Stage]) -> None:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(stage.folder(), link.parent))
+    atomic.write_json(folder / "planned.json", {"stages": [stage.name for stage in plan]})  # old links stay
 
 
 def main(argv: Sequence[str] | None = None) -> None:

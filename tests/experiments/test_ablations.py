@@ -14,7 +14,7 @@ import subprocess
 import pytest
 
 from experiments import ablations, compare
-from experiments.workflow import arms, stages
+from experiments.workflow import arms, folders, stages
 from support import settings
 from support.errors import UserError
 from support.outputs import fingerprints, runs
@@ -175,6 +175,13 @@ def in_process(monkeypatch):
         return subprocess.Popen(["true"])
 
     monkeypatch.setattr(ablations, "start", start)
+
+
+def test_an_arms_folder_reports_only_what_is_planned_now(given, in_process):
+    for result in ("sft", "base"):
+        given["arms"].write_text(f'full = {{result = "{result}", against = ""}}')
+        ablations.main(flags(**given))
+        assert list(folders.read_run(given["out"] / "arms/full/seed-0").results["sums"]) == [result]
 
 
 def test_the_arms_and_the_searches_run_on_a_users_task_with_no_box(tmp_path, monkeypatch, in_process):
