@@ -23,7 +23,7 @@ from support import cli
 from support.errors import RunError, UserError
 from support.metrics import say
 from support.models import hub
-from support.training import ranks
+from support.training import optimize, ranks
 
 MOST = 1.15  # the plan over the reserved peak
 
@@ -65,8 +65,9 @@ def run(settings: Settings) -> None:
         tokenizer, starts, _ = ppo.prepare(settings)
         tokenizer.stop_ids = []
         models = ppo.load_models(tokenizer, device, dtype, settings)
+        running = optimize.with_slots(settings, models.trained, dtype, settings.prompt_tokens)  # as in ppo.py
         for step in (1, 2):  # the second rollout is the first to find Adam's state in place
-            episodes, _ = ppo.iterate(models, tokenizer, starts, step, 2, settings)
+            episodes, _ = ppo.iterate(models, tokenizer, starts, step, 2, running)
         planned = max(sum(parts.values()) for parts in plan.memory(plan.describe(settings)).values())
     allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     say(
