@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 
 import pytest
 import torch
@@ -77,7 +76,7 @@ def needs(stage, planned, ranks, gb):
 
     if stage.table.endswith(("ppo", "preflight")):
         return max(sum(parts.values()) for parts in phases(given.model, given).values())
-    if stage.table.endswith(("sft", "reward")):
+    if stage.table.endswith(("generator", "sft", "reward")):
         like = like_ppo(
             samples=2, minibatch_size=2 * given.batch_size, max_new_tokens=given.max_length - PROMPT
         )
@@ -89,8 +88,8 @@ def needs(stage, planned, ranks, gb):
     held = [sampler(name, 1, 1) for name in scorers if name]
     if stage.table == "synth":  # its agents also read up to two drafts
         drafts = PROMPT + 2 * given.max_new_tokens
-        held.append(sampler(given.model, given.slots, given.max_new_tokens, drafts))
-        if not client.is_url(given.critic):
+        held.append(sampler(given.model, given.slots or 16, given.max_new_tokens, drafts))
+        if not client.is_url(given.critic) and given.critic != "verifier":
             slots = given.critic_slots or given.slots
             held.append(sampler(given.critic, slots, given.critic_max_new_tokens, drafts))
     else:
@@ -141,10 +140,6 @@ def planned_job(name, words, ranks=1, gb=80):
     return plan.Job(ARCHITECTURES[name], given, ranks, "cuda", PROMPT, SIZES[name], card=gb * 1e9)
 
 
-def planned_gb(name, words):
-    return max(sum(parts.values()) for parts in plan.memory(planned_job(name, words)).values()) / 1e9
-
-
 def test_the_table_of_models_and_cards_is_what_the_plan_says():
     def cell(name, gb, ranks, precision):
         for way, rank in (("all weights", 0), ("LoRA", 16)):
@@ -161,11 +156,8 @@ def test_the_table_of_models_and_cards_is_what_the_plan_says():
     assert re.findall(r"^\| ([\d.]+B) \| (.*) \|$", manual("scale.md"), re.M) == expected
 
 
-def test_the_task_examples_fit_the_card_that_their_page_names():
-    page = manual("tasks.md")
-    examples = re.findall(r"such as `Qwen/Qwen2.5-([\d.]+B).*?^python ppo.py ([^\n]*)", page, re.M | re.S)
-    assert len(examples) == 2 and "one 80 GB GPU" in page
-    assert all(planned_gb(name, shlex.split(words)) < 80 for name, words in examples)
+def test_countdown_fits_one_gpu_with_a_larger_base():
+    assert too_large(EVENING.with_stem("countdown"), "--base", "Qwen/Qwen2.5-1.5B-Instruct") == {}
 
 
 def write_parrot(folder, phrases):
