@@ -13,7 +13,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,26 +90,6 @@ def rl_charts(rows: Sequence[Row]) -> str:
     return grid(large) + grid(small, "charts small")
 
 
-def difficulty_charts(data: str, models: Mapping[str, Row]) -> list[str]:
-    levels = list(dict.fromkeys(level for figures in models.values() for level in figures["by_level"]))
-    accuracy, length = {}, {}
-    for name, figures in models.items():
-        found = [(levels.index(level), part) for level, part in figures["by_level"].items()]
-        accuracy[name] = [accuracy_point(x, part) for x, part in found]
-        length[name] = [Point(x, part["mean_tokens"]) for x, part in found if part["mean_tokens"] is not None]
-    return [
-        chart(
-            f"Accuracy by level: {data}",
-            accuracy,
-            "level",
-            "accuracy, with 95% interval",
-            levels,
-            percent=True,
-        ),
-        chart(f"Length by level: {data}", length, "level", "tokens per response", levels),
-    ]
-
-
 def loss_charts(folder: Path, rows: Sequence[Row]) -> list[str]:
     picks = {"rm_at_k": "top-scored of k", "random_at_k": "random of k"}
     return [
@@ -159,10 +139,6 @@ def sections(run: Run) -> Iterable[Section]:
         yield f"Reinforcement learning: {path.name}", note, rl_charts(rows)
         note = f"The latest right and wrong rollouts from each kind of start. {walkthrough.ADVANTAGES}"
         yield f"Rollouts: {path.name}", note, rollouts(path)
-    by_level = grid(
-        panel for data, models in run.results.items() for panel in difficulty_charts(data, models)
-    )
-    yield "Difficulty", "The levels come from the data.", by_level
 
 
 def document(runs: Sequence[Run], parts: Iterable[Section], refresh: float = 0) -> str:

@@ -189,7 +189,6 @@ def test_a_pipeline_has_every_section(tmp_path):
         *("Accuracy by stage", "Are the checks real?", "What the tokens buy"),
         *("One problem through the method", "Supervised training"),
         *("Reinforcement learning: ppo", "Rollouts: ppo"),
-        "Difficulty",
     ]
     assert {"RM@k: reward", "mine", "greedy", "sampled at temperature 1.0"} <= set(page.texts)
 
