@@ -20,8 +20,8 @@ from pathlib import Path
 import coat
 from experiments.pages import charts, reflection, versus, walkthrough
 from experiments.pages.answers import Section, grid, rollout_html
-from experiments.pages.charts import Point, chart, curves, escape
-from experiments.workflow.folders import HEALTH, TAIL_BYTES, Row, Run, read_json, read_log, read_run
+from experiments.pages.charts import curves, escape
+from experiments.workflow.folders import HEALTH, TAIL_BYTES, Row, Run, read_log, read_run
 from support import cli, metrics
 from support.errors import UserError, visible
 from support.outputs import atomic
@@ -45,22 +45,6 @@ class Settings:
     out: str = ""  # the page; when empty, report.html (of several, comparison.html) in the first folder
     figure: str = ""  # also write the main figure to this SVG file
     watch: NonNegative = 0.0  # write again every so many seconds, until Ctrl-C; 0 writes once
-
-
-def accuracy_point(x: int, figures: Row) -> Point:
-    return Point(x, figures["accuracy"], figures["interval"])
-
-
-def accuracy_chart(run: Run, data: str) -> str:
-    models = run.results[data]
-    settings = read_json(run.evaluated[next(iter(models))] / "settings.json")
-    temperature = None if settings.get("responses") else settings.get("temperature")
-    name = {None: "stored responses", 0: "greedy"}.get(temperature, f"sampled at temperature {temperature}")
-    series = {name: [accuracy_point(x, figures) for x, figures in enumerate(models.values())]}
-    if greedy := [accuracy_point(x, f["greedy"]) for x, f in enumerate(models.values()) if f["greedy"]]:
-        series["greedy"] = greedy
-    unit = "accuracy, with 95% interval"
-    return chart(f"Accuracy on {data}", series, "model", unit, list(models), percent=True, bars=True)
 
 
 def accuracy_and_length(rows: Sequence[Row]) -> list[str]:
@@ -99,10 +83,13 @@ def loss_charts(folder: Path, rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def main_panels(run: Run) -> list[str]:
-    first_round = next(iter(run.rl().values()), [])
-    panels = [*(accuracy_chart(run, data) for data in run.results), *accuracy_and_length(first_round)]
-    return [panel for panel in panels if panel]
+def main_panels(runs: Sequence[Run]) -> list[str]:
+    """Accuracy, and the first round of PPO."""
+    if runs[1:]:
+        training = versus.shared_curves(runs, versus.stages(runs).get("ppo", {}), versus.MAIN)
+    else:
+        training = accuracy_and_length(next(iter(runs[0].rl().values()), []))
+    return [panel for panel in (*versus.accuracy_charts(runs), *training) if panel]
 
 
 def rollouts(folder: Path) -> str:
@@ -121,8 +108,7 @@ def rollouts(folder: Path) -> str:
 def sections(run: Run) -> Iterable[Section]:
     """The result, and then the method in its order. A body is empty if the run has nothing for it."""
     results = reflection.gather([run], [run.folder.name])
-    bars = [accuracy_chart(run, data) for data in run.results]
-    accuracy = grid([*bars, reflection.overview(results)], "overview")
+    accuracy = grid([*versus.accuracy_charts([run]), reflection.overview(results)], "overview")
     yield "Accuracy by stage", "The 95% Wilson intervals count problems, not responses.", accuracy
     yield from reflection.sections(results)
     note = (
@@ -205,7 +191,7 @@ def report(settings: Settings) -> None:
         pairings = versus.pairings(runs)
         parts = versus.sections(runs, pairings) if runs[1:] else sections(runs[0])
         save(out, document(runs, parts, settings.watch))
-        if settings.figure and (panels := versus.main_panels(runs) if runs[1:] else main_panels(runs[0])):
+        if settings.figure and (panels := main_panels(runs)):
             save(Path(settings.figure), charts.figure(panels))
         elif settings.figure and not settings.watch:
             raise UserError(f"--figure shows evaluations and PPO steps, and {given[0]} has neither")

@@ -175,22 +175,27 @@ def shared_curves(
     return panels
 
 
+def decoding(evaluation: Path) -> str:
+    settings = settings_in(evaluation)
+    temperature = None if settings.get("responses") else settings.get("temperature")
+    return {None: "stored responses", 0: "greedy"}.get(temperature, f"sampled at temperature {temperature}")
+
+
 def accuracy_charts(runs: Sequence[Run]) -> Iterator[str]:
-    """Bars for each run, grouped by model if the runs are pipelines."""
+    """Bars grouped by model: one for each run or, if there is only one run, for each way of decoding."""
     for data in dict.fromkeys(data for run in runs for data in run.results):
         models: dict[str, int] = {}
-        series: dict[str, list[Point]] = {label: [] for label in labels(runs)}
-        for run, points in zip(runs, series.values(), strict=True):
+        series: dict[str, list[Point]] = {label: [] for label in labels(runs) if runs[1:]}
+        for run, label in zip(runs, labels(runs), strict=True):
             for model, figures in run.results.get(data, {}).items():
-                x = models.setdefault("" if run.evaluated[model] == run.folder else model, len(models))
-                points.append(Point(x, figures["accuracy"], figures["interval"]))
+                path = run.evaluated[model]
+                x = models.setdefault("" if path == run.folder else model, len(models))
+                greedy = {"greedy": figures["greedy"]} if "greedy" in figures else {}
+                bars = {label: figures} if runs[1:] else {decoding(path): figures} | greedy
+                for name, bar in bars.items():
+                    series.setdefault(name, []).append(Point(x, bar["accuracy"], bar["interval"]))
         unit = "accuracy, with 95% interval"
         yield chart(f"Accuracy on {data}", series, "model", unit, list(models), percent=True, bars=True)
-
-
-def main_panels(runs: Sequence[Run]) -> list[str]:
-    panels = [*accuracy_charts(runs), *shared_curves(runs, stages(runs).get("ppo", {}), MAIN)]
-    return [panel for panel in panels if panel]
 
 
 def sections(runs: Sequence[Run], paired: Sequence[Pairing]) -> Iterator[Section]:

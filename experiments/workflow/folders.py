@@ -100,6 +100,6 @@ def read_run(folder: Path) -> Run:
     results: dict[str, dict[str, Row]] = {}
     for name, by_data in by_model.items():
         for data, figures in by_data.items():
-            results.setdefault(data, {})[name] = {"greedy": None} | figures
+            results.setdefault(data, {})[name] = figures
     logs = {path: rows for path in trained if (rows := read_log(path / "metrics.jsonl"))}
     return Run(folder, evaluated, results, logs)
