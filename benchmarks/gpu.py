@@ -23,7 +23,7 @@ import torch
 from benchmarks import speed
 from support import cli
 from support.errors import RunError, UserError
-from support.metrics import say, wilson_interval
+from support.metrics import say
 from support.models import hub
 from support.outputs import atomic, runs
 from support.settings import require
@@ -91,9 +91,8 @@ def execute(words: list[str], log: Path, device: str) -> int:
 
 def toy_gain(scratch: Path) -> bool:
     """Did PPO raise the toy's accuracy beyond the 95% intervals?"""
-    results = (hub.read_json(scratch / f"scores-{name}" / "results.json")["toy"] for name in ("sft", "ppo"))
-    before, after = (wilson_interval(result["accuracy"], result["n"]) for result in results)
-    return after[0] > before[1]
+    before, after = (hub.read_json(scratch / f"scores-{name}/results.json")["toy"] for name in ("sft", "ppo"))
+    return after["interval"][0] > before["interval"][1]
 
 
 def run(settings: Settings) -> None:

@@ -86,7 +86,7 @@ def refuse_edited(plan: Sequence[Stage]) -> None:
 def environment() -> dict[str, str]:
     """A stage imports our modules, and not any of the same name in the current folder."""
     path = os.pathsep.join(filter(None, [str(stages.ROOT), os.environ.get("PYTHONPATH")]))
-    grace = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1800"}  # torchrun's 30 s are too few for a step and a save
+    grace = {signals.GRACE: "1800"}  # torchrun's 30 s are too few for a step and a save
     return grace | os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
 
 
@@ -106,16 +106,9 @@ def launch(stage: Stage, ranks: int) -> None:
         sys.exit(status if status > 0 else 128 - status)
 
 
-def summary(results: dict[str, Any]) -> str:
-    return table(
-        [
-            {"model": name}
-            | table_row(data, figures)
-            | ({"greedy": f"{figures['greedy']['accuracy']:.1%}"} if "greedy" in figures else {})
-            for name, by_data in results.items()
-            for data, figures in by_data.items()
-        ]
-    )
+def summary_row(model: str, data: str, figures: dict[str, Any]) -> dict[str, str]:
+    greedy = {"greedy": f"{figures['greedy']['accuracy']:.1%}"} if "greedy" in figures else {}
+    return {"model": model} | table_row(data, figures) | greedy
 
 
 def before_and_after(out: Path) -> str:
@@ -184,7 +177,8 @@ def run(settings: Settings) -> None:
             record()
         page = record()
         if results := gather_results(out):  # a recipe that only makes data evaluates no model
-            print(f"\n{summary(results)}\n{before_and_after(out)}")
+            rows = [summary_row(name, *entry) for name in results for entry in results[name].items()]
+            print(f"\n{table(rows)}\n{before_and_after(out)}")
         print(f"\nThe report is {page}")
 
 

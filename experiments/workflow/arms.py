@@ -50,15 +50,9 @@ def read_arm(name: str, entry: Any, where: str) -> Arm:
     scale = entry.get("scale", {})
     if not isinstance(scale, dict) or not all(isinstance(table, dict) for table in scale.values()):
         raise UserError(f"{where}: expected scale.TABLE.KEY = FACTOR")
-    return Arm(
-        name,
-        convert(entry.get("result", Arm.result), str, f"{where}: result"),
-        convert(entry.get("against", Arm.against), str, f"{where}: against"),
-        convert(entry.get("skip", ()), tuple[str, ...], f"{where}: skip"),
-        scale,
-        pipeline,
-        stages.read_tables({key: entry[key] for key in entry if key not in OWN_KEYS}, (), where),
-    )
+    own = from_table(Arm, {key: entry[key] for key in ("result", "against", "skip") if key in entry}, where)
+    tables = stages.read_tables({key: entry[key] for key in entry if key not in OWN_KEYS}, (), where)
+    return Arm(name, **own, scale=scale, pipeline=pipeline, tables=tables)
 
 
 def read_arms(path: str) -> dict[str, Arm]:

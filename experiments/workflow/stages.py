@@ -83,14 +83,6 @@ class Settings:
     dry_run: bool = False  # print the commands, and run none
 
 
-def torchrun_flags(ranks: int) -> list[str]:
-    return ["--standalone", f"--nproc_per_node={ranks}"]
-
-
-def _is_here(name: str) -> bool:
-    return bool(local_file(name)) or os.path.exists(os.path.expanduser(name))
-
-
 @dataclass(frozen=True)
 class Stage:
     name: str  # and, in a pipeline, its folder
@@ -107,25 +99,23 @@ class Stage:
         if self.table.endswith("ppo") and (chosen := self.settings()).orm and chosen.orm_weight:
             ranking.check(chosen.orm, strict=True)
 
-    def launched(self, ranks: int) -> bool:
-        """By torchrun? A script that takes no --device runs as one process."""
-        return (ranks > 1 or self.torchrun) and hasattr(SCRIPTS[self.table].Settings, "device")
+    def torchrun_flags(self, ranks: int) -> list[str]:
+        """None if it runs as one plain process, as does any script that takes no --device."""
+        launched = (ranks > 1 or self.torchrun) and hasattr(SCRIPTS[self.table].Settings, "device")
+        return ["--standalone", f"--nproc_per_node={ranks}"] if launched else []
 
     def argv(self, ranks: int) -> list[str]:
-        module = SCRIPTS[self.table].__name__
-        script = ["-m", module] if "." in module else [str(ROOT / f"{module}.py")]
-        if self.launched(ranks):
-            script = ["-m", "torch.distributed.run", *torchrun_flags(ranks), *script]
-        return [sys.executable, *script, *to_flags(self.values)]
+        launcher = ["-m", "torch.distributed.run", *flags] if (flags := self.torchrun_flags(ranks)) else []
+        return [sys.executable, *launcher, "-m", SCRIPTS[self.table].__name__, *to_flags(self.values)]
 
     def command(self, ranks: int = 1) -> str:
         """As a user would type it: in the checkout, or to the launcher if that started us."""
-        module = SCRIPTS[self.table].__name__
-        start = ["torchrun", *torchrun_flags(ranks)] if self.launched(ranks) else ["python"]
-        if "nanosatori" not in sys.modules:
-            start += ["-m", module] if "." in module else [f"{module}.py"]
+        module, flags = SCRIPTS[self.table].__name__, self.torchrun_flags(ranks)
+        if "nanosatori" in sys.modules:
+            start = [*(["torchrun", *flags, "-m"] if flags else []), "nanosatori", module.rpartition(".")[2]]
         else:
-            start = [*(start + ["-m"] if start[1:] else []), "nanosatori", module.rpartition(".")[2]]
+            script = ["-m", module] if "." in module else [f"{module}.py"]
+            start = ["torchrun" if flags else "python", *flags, *script]
         return shlex.join([*start, *to_flags(self.values)])
 
     def result(self) -> Path:
@@ -150,7 +140,8 @@ class Stage:
         return not all(
             fingerprints.same(read[key], fingerprints.content(self.values[key]), self.values[key])
             for key, names in self.inputs().items()
-            if key in read and key != "start_from" and names and all(map(_is_here, names))
+            if key in read and key != "start_from" and names
+            if all(local_file(name) or os.path.exists(os.path.expanduser(name)) for name in names)
         )
 
     def reads(self, other: "Stage") -> bool:
@@ -236,13 +227,6 @@ class Planner:
         return out
 
 
-def toy_tests(folder: str, table: dict[str, Any], split: str) -> tuple[str, ...]:
-    names = [split]
-    if table.get("beyond"):
-        names.append("beyond" if split == "test" else "beyond_validation")
-    return tuple(f"{folder}/{name}.jsonl" for name in names)
-
-
 def pipeline_stages(tables: Tables, settings: Settings, place: Place | None = None) -> list[Stage]:
     tables = {"evaluate": {}} | tables
     planner = Planner(tables, settings, place or (lambda name, _, __: Path(settings.out, name)))
@@ -260,7 +244,9 @@ def pipeline_stages(tables: Tables, settings: Settings, place: Place | None = No
         raise UserError(f"--base {base}: {settings.config} makes its own base in [toy]; use another recipe")
     if made := add("toy"):
         base, train = made, train or (f"{made}/train.jsonl",)
-        test = test or toy_tests(made, tables["toy"], settings.toy_split)
+        beyond = "beyond" if settings.toy_split == "test" else "beyond_validation"
+        splits = [settings.toy_split, beyond] if tables["toy"].get("beyond") else [settings.toy_split]
+        test = test or tuple(f"{made}/{name}.jsonl" for name in splits)
     if made := add("riddles", "train.jsonl"):
         folder = Path(made).parent
         train, test = train or (made,), test or (f"{folder}/{settings.toy_split}.jsonl",)
