@@ -20,6 +20,7 @@ from support.data.problems import Problem
 from support.data.responses import Response
 from support.errors import UserError
 from tests.fixtures import tiny
+from tests.fixtures.chats import update_json
 from tests.fixtures.helpers import flags, refusal
 from tests.fixtures.tiny import read_jsonl, write_jsonl
 
@@ -256,6 +257,13 @@ def test_mistakes_are_refused(base, given, tmp_path, capsys):
         (other / "tokenizer.json").read_text().replace("<|im_start|>", "<|s|>")
     )
     assert "another vocabulary" in refused(model=other, method="best-of-n", scorer=given["scorer"])
+
+
+def test_a_forgotten_verifier_is_refused_before_anything_is_written(tuned, given, tmp_path, capsys):
+    folder = shutil.copytree(tuned, tmp_path / "model")
+    update_json(folder / "tokenizer_config.json", nanosatori_verifier="mine:check")
+    line = refusal(search, capsys, model=folder, data=given["data"], out=tmp_path / "out")
+    assert "--verifier mine:check" in line and not (tmp_path / "out").exists()
 
 
 def test_kept_responses_are_graded_again_as_in_evaluate(base, given, tmp_path):
