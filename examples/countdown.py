@@ -5,9 +5,9 @@
 Reach a target with + - * /, using each of three numbers once. The verifier's reason becomes the reflection:
 
     Use 18 8 2 to make 24
-    18+8+2<|reflect|>18+8=26
-    26+2=28 vs 24: no<|explore|>Try again.<|continue|>18+8-2<|reflect|>18+8=26
-    26-2=24 vs 24: yes<|continue|>18+8-2
+    18+8+2<|reflect|>18 + 8 = 26
+    26 + 2 = 28 vs 24: no<|explore|>Try again.<|continue|>18+8-2<|reflect|>18 + 8 = 26
+    26 - 2 = 24 vs 24: yes<|continue|>18+8-2
 
 recipes/countdown.toml names `verifier`, and docs/tasks.md walks through both files.
 """
@@ -42,7 +42,7 @@ def work_out(node: ast.expr, lines: list[str]) -> Fraction:
         raise SyntaxError("not one of the four operations")
     left, right, sign = work_out(node.left, lines), work_out(node.right, lines), SIGNS[type(node.op)]
     value: Fraction = OPERATIONS[sign](left, right)
-    lines.append(f"{left}{sign}{right if right.denominator == 1 else f'({right})'}={value}")
+    lines.append(f"{left} {sign} {right if right.denominator == 1 else f'({right})'} = {value}")
     return value
 
 
