@@ -280,7 +280,7 @@ class Parser(argparse.ArgumentParser):
 
 def parse(kind: type[S], table: str, argv: Sequence[str] | None, about: str = "") -> S:
     """The defaults, overridden by the --config recipe's shared keys, then by its `table`, then by flags."""
-    hints, helps = get_type_hints(kind, include_extras=True), explanations(kind)
+    hints, helps = get_type_hints(kind, include_extras=True), explanations(kind)  # type: ignore[arg-type]
     parser = Parser(
         description=about,
         allow_abbrev=False,
