@@ -18,6 +18,7 @@ import evaluate
 import ppo
 import rae
 import reward
+import rollout
 import sample
 import sft
 from support import plugins
@@ -107,6 +108,7 @@ def test_a_hung_verifier_neither_blocks_sigterm_nor_loses_finished_steps(
 ):
     ends_at_once = (torch.tensor([coat.load_tokenizer(tuned).eos_id]), torch.zeros(1))
     monkeypatch.setattr(sample, "draw", lambda *_: ends_at_once)
+    monkeypatch.setattr(rollout, "check_gap", lambda *_: None)  # that draw is not the model's
     monkeypatch.setattr(plugins, "PATIENCE", 0.05)
     hangs_once_told_to_stop.calls = 0
     data, run = write_jsonl(tmp_path / "p.jsonl", [{"problem": "q", "answer": "1"}]), tmp_path / "run"

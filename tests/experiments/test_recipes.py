@@ -81,8 +81,7 @@ def needs(stage, planned, ranks, gb):
             samples=2, minibatch_size=2 * given.batch_size, max_new_tokens=given.max_length - PROMPT
         )
         return sum(phases(given.model, like)["update"].values())
-    if stage.table in ("split", "rae"):  # they read files, and load no model
-        assert stage.table == "split" or given.data[0].endswith("responses.jsonl")
+    if stage.table == "split" or given.data[0].endswith("responses.jsonl"):  # it loads no model
         return 0
     scorers = [getattr(given, role, "") for role in ("ranker", "scorer", "orm")]
     held = [sampler(name, 1, 1) for name in scorers if name]

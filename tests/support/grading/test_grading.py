@@ -279,7 +279,7 @@ def test_every_shared_gold_accepts_itself(name):
     assert refused == {gold for gold in golds if gold_fault(gold, rule)}
     assert len(refused) == NO_BOX_CAN_HOLD.get(name, 0)
     if rule == "math":  # equal text is accepted unread, so try the parser and the comparison as well
-        readable = [text for gold in golds if compare.is_readable(text := tidy(str(gold)))]
+        readable = [text for gold in golds if compare.reading_of_gold(text := tidy(str(gold))) is not None]
         assert [text for text in readable if not compare.same_reading(text, text, Fraction(0))] == []
 
 
