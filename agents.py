@@ -50,18 +50,25 @@ def local_agent(name: str, settings: sample.Sampling, instructed: bool, in_turn:
     tokenizer = coat.stage_tokenizer(settings) if name == settings.model else coat.load_tokenizer(name)
     as_chat = chat_encoder(name, tokenizer) if instructed else lambda user: tokenizer.wrap("", user, "")
     policy = holder(lambda: decoder.from_checkpoint(name, tokenizer, *ranks.start(settings)), in_turn)
+    stops = sample.stops(tokenizer, settings)
 
     def encode(request: Request) -> list[int]:
         ids = tokenizer.encode_prompt(request.text) if request.is_problem else as_chat(user=request.text)
         return ids + tokenizer.plain(request.opening)
 
+    def text_of(row: sample.Sample) -> str:
+        """Without its stop string, as a server gives it. In a demonstration, that would end the response."""
+        text = tokenizer.decode(row.ids)
+        return min((text.partition(stop)[0] for stop in stops.strings), key=len, default=text)
+
     def reply(requests: Sequence[Request], count: int) -> list[list[str | None]]:
         if not requests:  # with `in_turn`, calling policy() would load the model for nothing
             return []
         prompts, seeds = [encode(request) for request in requests], [request.seed for request in requests]
-        stops, each = sample.stops(tokenizer, settings), dataclasses.replace(settings, samples=count)
-        groups = sample.generate(policy(), prompts, seeds, stops, each)
-        return [[tokenizer.decode(row.ids) if row.finished else None for row in group] for group in groups]
+        groups = sample.generate(
+            policy(), prompts, seeds, stops, dataclasses.replace(settings, samples=count)
+        )
+        return [[text_of(row) if row.finished else None for row in group] for group in groups]
 
     return reply
 

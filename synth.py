@@ -146,13 +146,13 @@ class Draft:
     job: Job
     type: str
     settled: list[Step]  # the steps up to and including the latest review
-    fresh: list[Step]  # what the generator has written since
+    latest: list[Step]  # what the generator has written since
     right: bool  # whether that ends in the right answer
     reason: str = ""  # why, in the verifier's words
     rounds: int = 0  # how often it has been reviewed and continued
 
     def steps(self) -> list[Step]:
-        return self.settled + self.fresh
+        return self.settled + self.latest
 
     def group(self) -> tuple[int, int, int]:
         """Of the drafts with the same problem, type and number of rounds, only one is kept."""
@@ -179,13 +179,13 @@ def to_draft(job: Job, kind: str, settled: list[Step], reply: str | None, team: 
     text = coat.ACTION_PATTERN.sub("\n\n", reply or "")
     if not job.keeps_thoughts:
         text = after_thought(text)  # a reasoning model's thoughts are not its solution
-    fresh = [Step(CONTINUE, words) for words in team.split(text) if words]
-    if not fresh or (job.needs_box and last_box(as_text(fresh)) is None):
+    latest = [Step(CONTINUE, words) for words in team.split(text) if words]
+    if not latest or (job.needs_box and last_box(as_text(latest)) is None):
         reason = "generator cut off or refused" if reply is None else "generator gave no final answer"
         job.drop(reason, settled, reply)
         return []
-    score, reason = team.judge(as_text(fresh), job.problem)
-    return [Draft(job, kind, settled, fresh, score == 1, reason)]
+    score, reason = team.judge(as_text(latest), job.problem)
+    return [Draft(job, kind, settled, latest, score == 1, reason)]
 
 
 def solve(jobs: Sequence[Job], team: Team, settings: Settings) -> list[list[Draft]]:
@@ -199,14 +199,14 @@ def solve(jobs: Sequence[Job], team: Team, settings: Settings) -> list[list[Draf
 
 
 def review(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draft]:
-    """Verify each right draft's fresh steps. Cut a wrong draft after its first bad step, and add a hint."""
+    """Verify each right draft's latest steps. Cut a wrong draft after its first bad step, and add a hint."""
     cases = [
         Case(
             d.job.problem.problem,
             d.job.problem.answer,
             d.job.problem.solution,
             earlier=tuple(step.text for step in d.settled),
-            steps=tuple(step.text for step in d.fresh),
+            steps=tuple(step.text for step in d.latest),
             sound=d.right,
             row=copy.deepcopy(d.job.problem.fields or d.job.problem.row()),  # the critic may change it
             reason=d.reason if settings.reasons else "",
@@ -224,13 +224,13 @@ def review(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draf
             draft.job.drop(verdict, draft.steps(), getattr(verdict, "reply", None))
             continue
         if draft.right:
-            added = [*draft.fresh, step(REFLECT, "sound", verdict.remark, draft.job)]
+            added = [*draft.latest, step(REFLECT, "sound", verdict.remark, draft.job)]
         else:
-            added = draft.fresh[: verdict.bad_step]
+            added = draft.latest[: verdict.bad_step]
             added.append(step(REFLECT, "wrong", verdict.remark, draft.job))
             hint = critics.RETRY if settings.fresh else verdict.hint  # a fresh sample follows no hint
             added.append(step(EXPLORE, "hint", hint, draft.job))
-        reviewed.append(replace(draft, settled=draft.settled + added, fresh=[]))
+        reviewed.append(replace(draft, settled=draft.settled + added, latest=[]))
     return reviewed
 
 
@@ -272,10 +272,8 @@ def finish(drafts: Sequence[Draft], team: Team, settings: Settings) -> list[Draf
 
 def cut_midway(draft: Draft, settings: Settings) -> Draft:
     """Cut a right solution after a random step before its last. A verifier judges only whole ones."""
-    keep = 1 + draft.job.rng.integers(max(1, len(draft.fresh) - 1))
-    return replace(
-        draft, type="II-I", fresh=draft.fresh if settings.critic == "verifier" else draft.fresh[:keep]
-    )
+    keep = 1 + draft.job.rng.integers(max(1, len(draft.latest) - 1))
+    return replace(draft, type="II-I", latest=draft.latest[: None if settings.critic == "verifier" else keep])
 
 
 def best_of_each_type(drafts: Sequence[Draft], ranker: Ranker | None) -> list[Draft]:
@@ -312,7 +310,7 @@ def synthesise(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draf
         pending = [replace(d, type=_AFTER_ANOTHER_ROUND[d.type]) for d in finished if not d.right]
     rounds = {1: "one round", 2: "two rounds"}.get(settings.repairs, f"{settings.repairs} rounds")
     for draft in pending:
-        draft.job.drop(f"still wrong after {rounds}", draft.settled, as_text(draft.fresh))
+        draft.job.drop(f"still wrong after {rounds}", draft.settled, as_text(draft.latest))
     return verify_repairs(best_of_each_type(survivors, team.ranker), team, settings)
 
 
@@ -321,12 +319,12 @@ def synthesise(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draf
 
 def chains_of(drafts: Sequence[Draft], settings: Settings) -> list[list[Draft]]:
     """Shuffle one problem's samples, drop the repeats, and keep them up to the first right one."""
-    counts, chains = Counter(as_text(draft.fresh) for draft in drafts), []
+    counts, chains = Counter(as_text(draft.latest) for draft in drafts), []
     for _ in range(settings.drafts if drafts else 0):
         shuffled = [drafts[index] for index in drafts[0].job.rng.permutation(len(drafts))]
         if settings.order == "commonest":
-            shuffled.sort(key=lambda draft: -counts[as_text(draft.fresh)])
-        distinct = list({as_text(draft.fresh): draft for draft in shuffled}.values())[: 1 + settings.repairs]
+            shuffled.sort(key=lambda draft: -counts[as_text(draft.latest)])
+        distinct = list({as_text(draft.latest): draft for draft in shuffled}.values())[: 1 + settings.repairs]
         chains.append(distinct[: next((n for n, d in enumerate(distinct, 1) if d.right), None)])
     return chains
 
@@ -341,7 +339,7 @@ def joined(chain: Sequence[Draft], team: Team) -> Draft:
     for answer in (steps.split_solution(attempt)[-1], attempt):
         whole = [*work, Step(CONTINUE, answer)]
         if all(team.judge(coat.join_steps(part), last.job.problem)[0] == 1 for part in (whole, whole[-2:])):
-            return replace(last, type=kind, settled=whole, fresh=[])
+            return replace(last, type=kind, settled=whole, latest=[])
     raise UserError(
         f"the verifier accepts an answer to {last.job.problem.where} alone, but not after a reflection: it "
         f"must grade the last answer in a text, such as this one: {coat.join_steps(whole)[-200:]!r}"
@@ -351,11 +349,11 @@ def joined(chain: Sequence[Draft], team: Team) -> Draft:
 def chain_samples(jobs: Sequence[Job], team: Team, settings: Settings) -> list[Draft]:
     """Each attempt is reviewed, and after a wrong one the next sample is the retry."""
     chains = [chain for drafts in solve(jobs, team, settings) for chain in chains_of(drafts, settings)]
-    needed = {(d.job.number, as_text(d.fresh)): d for chain in chains if chain[-1].right for d in chain}
+    needed = {(d.job.number, as_text(d.latest)): d for chain in chains if chain[-1].right for d in chain}
     reviewed = {(d.job.number, d.settled[0].text): d for d in review([*needed.values()], team, settings)}
     kept = []
     for chain in chains:  # an attempt whose review was unusable is left out
-        checked = [reviewed[key] for d in chain if (key := (d.job.number, as_text(d.fresh))) in reviewed]
+        checked = [reviewed[key] for d in chain if (key := (d.job.number, as_text(d.latest))) in reviewed]
         if checked and checked[-1].right:
             kept.append(joined(checked, team))
         else:

@@ -38,11 +38,11 @@ def require_mixed(outcomes: Sequence[Outcome]) -> None:
     """A retry needs a problem with both a right and a wrong sample."""
     right, wrong = np.sum([outcome["samples"] for outcome in outcomes], axis=0)
     if (mixed := sum(all(outcome["samples"]) for outcome in outcomes)) < min(100, len(outcomes) / 10):
-        easier = "easier problems, or a generator warmed up by sft.py"
+        advice = "harder problems" if right > wrong else "easier problems, or a generator warmed up by sft.py"
         raise UserError(
             f"only {mixed} of {len(outcomes)} problems have both a right and a wrong sample ({right} samples "
-            f"are right and {wrong} wrong): with another --out, use more --samples, a higher --temperature"
-            f"{', harder problems' if right > wrong else ', ' + easier}, and check --max-new-tokens"
+            f"are right and {wrong} wrong): with another --out, use more --samples, a higher --temperature, "
+            f"{advice}, and check --max-new-tokens and --stop"
         )
 
 

@@ -628,6 +628,16 @@ def test_a_local_agent_reads_typed_tokens_as_text_and_returns_finished_replies(t
     assert {type(reply) for group in replies for reply in group} == {str, type(None)}
 
 
+def test_a_reply_is_cut_before_its_stop_string(base):
+    def replies(**given):
+        settings = sample.Sampling(temperature=1.0, max_new_tokens=40, **given)
+        return agents.local_agent(base, settings, instructed=False)([Request("a", [0], True)], 30)[0]
+
+    whole, cut = replies(), replies(stop=("e", "t"))
+    assert cut.count(None) < whole.count(None) and not re.search("[et]", "".join(filter(None, cut)))
+    assert all(long.startswith(short) for long, short in zip(whole, cut, strict=True) if long)
+
+
 @pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{% if %}", "no messages"])
 def test_an_unusable_chat_template_is_the_users_mistake(tmp_path, template):
     with pytest.raises(UserError, match="chat template"):
