@@ -50,7 +50,7 @@ def draw(axes: Any, points: Sequence[Point], index: int, bars: int) -> Any:
         axes.vlines(x, low, high, color="#222", linewidth=1)
         for at, value, top in zip(x, y, high, strict=True):
             axes.text(
-                at, top, f"{100 * value:.1f}", ha="center", va="bottom", size=min(10, 80 / bars / len(x))
+                at, top, f"{100 * value:.1f}", ha="center", va="bottom", size=min(10, 70 / bars / len(x))
             )
         return axes.bar(x, y, 0.76 / bars, color=ink)
     if len(points) > 12:
