@@ -81,6 +81,10 @@ def served_template(settings: sample.Sampling) -> str:
 
 def served_agent(server: client.Server, settings: sample.Sampling) -> Agent:
     server, template = client.connect(server), served_template(settings)
+    sampling: dict[str, object] = {"stop": settings.stop} if settings.stop else {}
+    sampling.update(
+        temperature=settings.temperature, top_p=settings.top_p, max_tokens=settings.max_new_tokens
+    )
 
     def reply(requests: Sequence[Request], count: int) -> list[list[str | None]]:
         texts = [template.replace(coat.PLACE, r.text) if r.is_problem else r.text for r in requests]
@@ -91,10 +95,6 @@ def served_agent(server: client.Server, settings: sample.Sampling) -> Agent:
             for n in range(count)
         ]
         system = settings.system if all(r.is_problem for r in requests) else ""
-        sampling: dict[str, object] = {"temperature": settings.temperature, "top_p": settings.top_p}
-        sampling |= {"max_tokens": settings.max_new_tokens} | (
-            {"stop": settings.stop} if settings.stop else {}
-        )
         replies = client.complete_all(server, calls, sampling, system)
         groups = [replies[start : start + count] for start in range(0, len(replies), count)]
         if count > 1 and settings.temperature and any(replies) and all(len(set(g)) == 1 for g in groups):

@@ -134,9 +134,8 @@ def backward(orm: Transformer, examples: Sequence[Example], settings: Settings) 
     pairs = len(examples) // 2
     widths = [2 * max(len(examples[2 * pair]), len(examples[2 * pair + 1])) for pair in range(pairs)]
     sums = {"loss": 0.0, "pair_accuracy": 0.0}
-    for chosen in ranks.accumulating(
-        orm, batches.deal(widths, settings.micro_tokens)
-    ):  # a pair is never split
+    dealt = batches.deal(widths, settings.micro_tokens)  # a pair is never split
+    for chosen in ranks.accumulating(orm, dealt):
         batch = batches.collate(examples, [2 * pair + side for pair in chosen for side in (0, 1)], orm.device)
         right, wrong = orm.scores(batch.ids, batch.lengths)[: len(batch.rows)].view(-1, 2).unbind(dim=1)
         loss = margin_loss(right, wrong, settings.margin).sum() / pairs

@@ -37,9 +37,9 @@ from coat import CONTINUE, EXPLORE, REFLECT, Step
 from critics import Case, Critic
 from support import cli
 from support.data.columns import REPLACED
-from support.data.fields import Row
+from support.data.fields import Row, own_verifier
 from support.data.problems import Problem, read_problems
-from support.data.responses import own_verifier, reviewer
+from support.data.responses import Judge, reviewer
 from support.errors import UserError
 from support.grading import after_thought, last_box
 from support.metrics import say
@@ -164,7 +164,7 @@ class Team:
     generator: Agent
     critic: Critic
     ranker: Ranker | None
-    judge: Callable[[str, Problem], tuple[float, str]]  # a score, and the reason for it
+    judge: Judge
     split: Callable[[str], list[str]]  # a solution into its steps
     texts: instructions.Texts
 

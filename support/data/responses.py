@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from support import plugins
-from support.data.fields import added_names, first, with_plain_names
-from support.data.fields import own_verifier as own_verifier
+from support.data.fields import added_names, first, own_verifier, with_plain_names
 from support.data.problems import Problem
 from support.errors import UserError
 from support.grading import is_correct, judge
@@ -17,7 +16,7 @@ from support.grading.braces import CLOSES, OPENS
 from support.training import ranks
 
 Check = Callable[[str, Problem], float]  # a bool, or a score from 0 to 1 of which only 1 is right
-Review = Callable[[str, Problem], tuple[float, str]]  # that score, and the reason for it, which may be empty
+Judge = Callable[[str, Problem], tuple[float, str]]  # that score, and the reason for it, which may be empty
 IDS = ("problem_id", "question_id", "task_id", "prompt_id", "doc_id", "unique_id", "id")  # of a problem
 
 
@@ -38,7 +37,7 @@ def takes_row(function: Callable[..., Any]) -> bool:
     return True
 
 
-def reviewer(verifier: str = "") -> Review:
+def reviewer(verifier: str = "") -> Judge:
     """The built-in grading rule, or the user's `module:name`, which may give a reason beside its score."""
     if not own_verifier(verifier):
         return lambda text, problem: (is_correct(text, problem.answer, problem.grading), "")

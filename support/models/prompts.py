@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 
-from support.data.responses import own_verifier
+from support.data.fields import own_verifier
 from support.errors import UserError
 from support.metrics import say
 from support.models import chat_templates, hub
